@@ -1,0 +1,3 @@
+"""One-line DTensor sharding rules for custom PyTorch ops."""
+
+from dtensor_rules import _C  # noqa: F401
