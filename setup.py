@@ -18,7 +18,15 @@ from build_support.units import ROOT
 LIBRARIES = Path("dtensor_rules", "_lib")
 
 
-class BuildExtension(build_ext):
+def place(module: Path, folder: Path) -> None:
+    target = folder / module.name
+    if not (target.exists() and filecmp.cmp(module, target, shallow=False)):
+        folder.mkdir(parents=True, exist_ok=True)
+        # A rename leaves the old file intact for processes that have it mapped.
+        Path(shutil.copy(module, target.with_suffix(".tmp"))).replace(target)
+
+
+class BuildExtension(build_ext):  # type: ignore[misc]
     """Puts the module in a folder named after its torch, so one checkout serves several."""
 
     def run(self) -> None:
@@ -27,14 +35,11 @@ class BuildExtension(build_ext):
             module = build(torch)
         except BuildError as error:
             raise SystemExit(f"error: dtensor_rules: {error}") from None
-        folder = (ROOT if self.inplace else Path(self.build_lib)) / LIBRARIES
+        # The checkout always gets a copy: Python started there imports it, whatever is installed.
+        place(module, ROOT / LIBRARIES / torch.tag)
         if not self.inplace:
-            shutil.rmtree(folder, ignore_errors=True)  # a wheel holds one build
-        target = folder / torch.tag / MODULE_FILE
-        if not (target.exists() and filecmp.cmp(module, target, shallow=False)):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            # A rename leaves the old file intact for processes that have it mapped.
-            Path(shutil.copy(module, target.with_suffix(".tmp"))).replace(target)
+            shutil.rmtree(self.build_lib / LIBRARIES, ignore_errors=True)  # a wheel holds one build
+            place(module, self.build_lib / LIBRARIES / torch.tag)
 
     def get_outputs(self) -> list[str]:
         return [str(self.build_lib / LIBRARIES / require_torch().tag / MODULE_FILE)]

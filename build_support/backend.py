@@ -13,7 +13,7 @@ def _missing_torch() -> list[str]:
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:  # type: ignore[no-redef]
-    return build_meta.get_requires_for_build_wheel(config_settings) + _missing_torch()
+    return [*build_meta.get_requires_for_build_wheel(config_settings), *_missing_torch()]
 
 
 def get_requires_for_build_editable(config_settings: Any = None) -> list[str]:  # type: ignore[no-redef]

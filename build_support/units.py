@@ -15,10 +15,10 @@ _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-
 # Neither flag changes a result, and loops with sqrt or a select vectorise only with them.
 _KERNEL_FLAGS = ["-O3", "-fno-math-errno", "-fno-trapping-math"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_X86_INSTRUCTION_SETS = {
-    "AVX2": _AVX2,
-    "AVX512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"],
-}
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
+# GCC 12 warns about its own AVX-512 intrinsics.
+_QUIET = ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]
+_X86_INSTRUCTION_SETS = {"AVX2": _AVX2, "AVX512": _AVX512 + _QUIET}
 
 
 @dataclass(frozen=True)
