@@ -1,0 +1,9 @@
+"""A pytest plugin that runs tests marked `distributed` on several ranks under torchrun.
+
+Installing dtensor_rules enables it. Where pytest loads no plugins by itself, pass
+`-p dtensor_rules.testing` or put `pytest_plugins = ["dtensor_rules.testing"]` in conftest.py.
+"""
+
+__all__: list[str] = []
+
+pytest_plugins = ["_dtensor_rules_pytest"]
