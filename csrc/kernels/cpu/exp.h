@@ -1,0 +1,68 @@
+#pragma once
+
+#include "kernels/cpu/simd.h"
+
+namespace dtensor_rules::kernels::CPU_CAPABILITY {
+
+template <typename A>
+struct ExpConstants;
+
+template <>
+struct ExpConstants<float> {
+  using Bits = Bits32;
+  static constexpr int kFractionBits = 23;
+  static constexpr int kDegree = 7;
+  static constexpr float kLowest = -87.5F;
+  static constexpr float kHighest = 89.0F;
+  static constexpr float kRounder = 0x1.8p23F + 126;
+  static constexpr float kLn2High = 0x1.62e4p-1F;
+  static constexpr float kLn2Low = 0x1.7f7d1cp-20F;
+};
+
+template <>
+struct ExpConstants<double> {
+  using Bits = Bits64;
+  static constexpr int kFractionBits = 52;
+  static constexpr int kDegree = 13;
+  static constexpr double kLowest = -708.5;
+  static constexpr double kHighest = 710.0;
+  static constexpr double kRounder = 0x1.8p52 + 1022;
+  static constexpr double kLn2High = 0x1.62e42feep-1;
+  static constexpr double kLn2Low = 0x1.a39ef35793c76p-33;
+};
+
+template <int kN>
+inline constexpr double kFactorial = kN * kFactorial<kN - 1>;
+template <>
+inline constexpr double kFactorial<0> = 1;
+
+// The Taylor series of 2 * e^r from its term `kTerm` on, divided by r^kTerm.
+template <typename A, int kTerm = 0>
+Vec<A> twice_exp_series(Vec<A> r) {
+  constexpr auto kCoefficient = static_cast<A>(2 / kFactorial<kTerm>);
+  if constexpr (kTerm == ExpConstants<A>::kDegree) {
+    return splat<A>(kCoefficient);
+  } else {
+    return (twice_exp_series<A, kTerm + 1>(r) * r) + kCoefficient;
+  }
+}
+
+// e^x, right for NaN and both infinities. Results under 1.5 times the least normal number are zero,
+// since subnormal ones would make every masked logit cost a microcode assist.
+//
+// With x = n ln 2 + r, this is 2 e^r * 2^(n - 1). Adding kRounder leaves the biased exponent of
+// 2^(n - 1) in the low bits. It is 0, which encodes zero, at kLowest, and still finite at kHighest.
+template <typename T>
+Vec<T> exp(Vec<T> x) {
+  using A = Acc<T>;
+  using C = ExpConstants<A>;
+  constexpr auto kLog2E = static_cast<A>(0x1.71547652b82fep0);
+  x = min(splat<A>(C::kHighest), max(splat<A>(C::kLowest), x));
+  const Vec<A> rounded = (x * kLog2E) + C::kRounder;
+  const Vec<A> n = rounded - C::kRounder;
+  const Vec<A> r = (x - (n * C::kLn2High)) - (n * C::kLn2Low);
+  const auto scale = bit_cast<Vec<A>>(bit_cast<typename C::Bits>(rounded) << C::kFractionBits);
+  return twice_exp_series<A>(r) * scale;
+}
+
+}  // namespace dtensor_rules::kernels::CPU_CAPABILITY

@@ -1,0 +1,173 @@
+// Loops over threads, rows and vectors.
+#pragma once
+
+#include <cstdint>
+#include <new>
+
+#include "kernels/cpu/simd.h"
+#include "kernels/types.h"
+
+namespace dtensor_rules::kernels::CPU_CAPABILITY {
+
+using std::int64_t;
+
+inline int64_t ceil_div(int64_t a, int64_t b) {
+  return (a + b - 1) / b;
+}
+
+template <typename T>
+const T* row_of(Input input, int64_t row) {
+  return static_cast<const T*>(input.data) + (row * input.stride);
+}
+
+template <typename T>
+T* row_of(Output output, int64_t row) {
+  return static_cast<T*>(output.data) + (row * output.stride);
+}
+
+// Uninitialised scratch memory, aligned for vectors.
+template <typename T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t size)
+      : data_(size == 0 ? nullptr : static_cast<T*>(operator new(size * sizeof(T), kAlignment))) {}
+  ~Buffer() { operator delete(data_, kAlignment); }
+  Buffer(const Buffer&) = delete;
+  Buffer(Buffer&&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  Buffer& operator=(Buffer&&) = delete;
+
+  [[nodiscard]] T* data() const { return data_; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{kVectorBytes};
+  T* data_;
+};
+
+// Shares `count` items of `item_size` elements among the threads, as calls of `f(begin, end)`.
+// Flattening keeps a kernel's vectors in registers whatever the inliner makes of its lambdas.
+template <typename F>
+void parallel_for(Threads threads, int64_t count, int64_t item_size, const F& f) {
+  constexpr int64_t kElementsPerThread = 32768;
+  struct Body {
+    [[gnu::flatten]] static void run(const void* context, int64_t begin, int64_t end) {
+      (*static_cast<const F*>(context))(begin, end);
+    }
+  };
+  threads(count, ceil_div(kElementsPerThread, item_size), Body::run, &f);
+}
+
+// Shares the elements of a matrix among the threads, as calls of `f(row, col, length)`.
+template <typename F>
+void parallel_for_segments(Threads threads, int64_t rows, int64_t cols, const F& f) {
+  parallel_for(threads, rows * cols, 1, [&](int64_t begin, int64_t end) {
+    int64_t row = begin / cols;
+    int64_t col = begin % cols;
+    while (begin < end) {
+      const int64_t length = min(cols - col, end - begin);
+      f(row, col, length);
+      begin += length;
+      ++row;
+      col = 0;
+    }
+  });
+}
+
+// Combines `term(i)` for i = 0, step, ... below `end`. Short independent blocks overlap in the
+// pipeline, and keep the rounding error of a long sum small.
+template <typename R, typename Combine, typename Term>
+R fold_blocks(int64_t end, int64_t step, R identity, const Combine& combine, const Term& term) {
+  constexpr int64_t kBlock = 16;
+  R total = identity;
+  for (int64_t i = 0; i < end;) {
+    R block = identity;
+    for (const int64_t stop = min(end, i + (kBlock * step)); i < stop; i += step) {
+      block = combine(block, term(i));
+    }
+    total = combine(total, block);
+  }
+  return total;
+}
+
+// `size` adjacent elements, visited a vector at a time as `f(index, count)`.
+template <typename T>
+struct Row {
+  int64_t size;
+
+  template <typename F>
+  void for_each(const F& f) const {
+    const int64_t whole = size - (size % kLanes<T>);
+    for (int64_t i = 0; i < whole; i += kLanes<T>) {
+      f(i, Full{});
+    }
+    if (whole < size) {
+      f(whole, static_cast<int>(size - whole));
+    }
+  }
+
+  // Lane by lane. Past `count`, `f` must give the identity.
+  template <typename R, typename Combine, typename F>
+  [[nodiscard]] R fold(R identity, const Combine& combine, const F& f) const {
+    const int64_t whole = size - (size % kLanes<T>);
+    const R total =
+        fold_blocks(whole, kLanes<T>, identity, combine, [&](int64_t i) { return f(i, Full{}); });
+    return whole < size ? combine(total, f(whole, static_cast<int>(size - whole))) : total;
+  }
+
+  // From the result of `fold` to the result of the whole row, in every lane.
+  static Vec<T> finish_sum(Vec<T> lanes) { return splat<T>(sum_lanes<T>(lanes)); }
+  static Vec<T> finish_max(Vec<T> lanes) { return splat<T>(max_lanes<T>(lanes)); }
+
+  // Where `index` lies in an operand, and in a scratch buffer.
+  static int64_t at(int64_t index) { return index; }
+  static int64_t packed_at(int64_t index) { return index; }
+};
+
+// Row's interface for adjacent columns of a matrix, one in each lane.
+template <typename T, typename Count>
+struct Columns {
+  int64_t size;
+  int64_t pitch;
+  Count count;
+
+  template <typename F>
+  void for_each(const F& f) const {
+    for (int64_t i = 0; i < size; ++i) {
+      f(i, count);
+    }
+  }
+
+  template <typename R, typename Combine, typename F>
+  [[nodiscard]] R fold(R identity, const Combine& combine, const F& f) const {
+    return fold_blocks(size, 1, identity, combine, [&](int64_t i) { return f(i, count); });
+  }
+
+  static Vec<T> finish_sum(Vec<T> lanes) { return lanes; }
+  static Vec<T> finish_max(Vec<T> lanes) { return lanes; }
+
+  [[nodiscard]] int64_t at(int64_t index) const { return index * pitch; }
+  [[nodiscard]] int64_t packed_at(int64_t index) const {
+    return index * min<int64_t>(pitch, kLanes<T>);
+  }
+};
+
+// The sum or maximum of `f(index, count)` along a Row or down Columns.
+template <typename T, typename Line, typename F>
+Vec<T> sum_of(const Line& line, const F& f) {
+  return line.finish_sum(line.fold(Vec<T>{}, [](auto a, auto b) { return a + b; }, f));
+}
+
+template <typename T>
+inline constexpr Acc<T> kMinusInfinity = -__builtin_inff();
+
+// A NaN may or may not be passed on.
+template <typename T, typename Line, typename F>
+Vec<T> max_of(const Line& line, const F& f) {
+  const auto greater = [](auto a, auto b) { return max(a, b); };
+  return line.finish_max(
+      line.fold(splat<T>(kMinusInfinity<T>), greater, [&](int64_t i, auto count) {
+        return fill_after<T>(f(i, count), count, kMinusInfinity<T>);
+      }));
+}
+
+}  // namespace dtensor_rules::kernels::CPU_CAPABILITY

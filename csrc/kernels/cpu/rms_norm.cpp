@@ -1,0 +1,179 @@
+#include "kernels/rms_norm.h"
+
+#include <cstring>
+
+#include "kernels/cpu/loops.h"
+#include "kernels/cpu/simd.h"
+
+namespace dtensor_rules::kernels {
+namespace CPU_CAPABILITY {
+namespace {
+
+// The weight gradient is summed in three levels: a batch of rows in the arithmetic type, the batches
+// of a chunk in double, then the chunks in order. Threads take whole chunks, so their number does
+// not change the result.
+constexpr int64_t kBatchRows = 32;
+constexpr int64_t kMaxChunks = 64;
+
+// Converts the weight once, which spares the row loops a variant for each kind of weight.
+template <typename T>
+void widen_weight(const RmsNormInputs& in, Acc<T>* wide) {
+  Row<T>{in.cols}.for_each([&](int64_t i, auto count) {
+    Vec<T> weight = splat<T>(1);
+    if (in.weight != nullptr) {
+      weight = in.weight_dtype == in.dtype ? load(static_cast<const T*>(in.weight) + i, count)
+                                           : load(static_cast<const Acc<T>*>(in.weight) + i, count);
+    }
+    store(wide + i, weight, count);
+  });
+}
+
+template <typename A>
+A inverse_rms(A sum_of_squares, const RmsNormInputs& in) {
+  const A mean = (sum_of_squares / static_cast<A>(in.cols)) + static_cast<A>(in.eps);
+  return static_cast<A>(1 / __builtin_sqrt(mean));
+}
+
+template <typename T>
+void forward_row(const RmsNormArgs& args, const Acc<T>* weight, int64_t index) {
+  const Row<T> row{args.in.cols};
+  const T* x = row_of<T>(args.in.x, index);
+  T* out = row_of<T>(args.out, index);
+  const Vec<T> squares = sum_of<T>(row, [&](int64_t i, auto count) {
+    const Vec<T> value = load(x + i, count);
+    return value * value;
+  });
+  const Acc<T> scale = inverse_rms<Acc<T>>(squares[0], args.in);
+  row.for_each([&](int64_t i, auto count) {
+    store(out + i, load(x + i, count) * scale * load(weight + i, count), count);
+  });
+}
+
+template <typename T>
+struct RowSums {
+  Vec<T> squares;
+  Vec<T> dot;
+};
+
+// Adds the row's share of the weight gradient to `batch`, unless that is null.
+template <typename T>
+void backward_row(const RmsNormBackwardArgs& args, const Acc<T>* weight, int64_t index,
+                  Acc<T>* batch) {
+  using A = Acc<T>;
+  const Row<T> row{args.in.cols};
+  const T* x = row_of<T>(args.in.x, index);
+  const T* grads = row_of<T>(args.grad, index);
+  T* grad_x = row_of<T>(args.grad_x, index);
+  const auto add = [](RowSums<T> a, RowSums<T> b) {
+    return RowSums<T>{a.squares + b.squares, a.dot + b.dot};
+  };
+  const RowSums<T> sums = row.fold(RowSums<T>{}, add, [&](int64_t i, auto count) {
+    const Vec<T> value = load(x + i, count);
+    return RowSums<T>{value * value, load(grads + i, count) * load(weight + i, count) * value};
+  });
+  const A scale = inverse_rms(sum_lanes<T>(sums.squares), args.in);
+  const A projection = sum_lanes<T>(sums.dot) * scale / static_cast<A>(row.size);
+  row.for_each([&](int64_t i, auto count) {
+    const Vec<T> normed = load(x + i, count) * scale;
+    const Vec<T> grad = load(grads + i, count);
+    store(grad_x + i, ((grad * load(weight + i, count)) - (normed * projection)) * scale, count);
+    if (batch != nullptr) {
+      store(batch + i, load(batch + i, count) + (grad * normed), count);
+    }
+  });
+}
+
+template <typename T>
+void backward_chunk(const RmsNormBackwardArgs& args, const Acc<T>* weight, int64_t begin,
+                    int64_t end, double* total) {
+  const int64_t cols = args.in.cols;
+  const Buffer<Acc<T>> buffer(cols);
+  Acc<T>* batch = buffer.data();
+  for (int64_t first = begin; first < end; first += kBatchRows) {
+    std::memset(batch, 0, cols * sizeof(*batch));
+    for (int64_t row = first; row < min(end, first + kBatchRows); ++row) {
+      backward_row<T>(args, weight, row, batch);
+    }
+    for (int64_t i = 0; i < cols; ++i) {
+      total[i] = (first == begin ? 0 : total[i]) + batch[i];
+    }
+  }
+}
+
+// Adds the rows of `totals` into the first, and rounds that to `grad_weight`.
+template <typename W>
+void sum_chunks(Threads threads, double* totals, int64_t chunks, int64_t cols, W* grad_weight) {
+  parallel_for(threads, cols, chunks, [=](int64_t begin, int64_t end) {
+    for (int64_t chunk = 1; chunk < chunks; ++chunk) {
+      for (int64_t i = begin; i < end; ++i) {
+        totals[i] += totals[(chunk * cols) + i];
+      }
+    }
+    const Buffer<Acc<W>> rounded(end - begin);
+    for (int64_t i = begin; i < end; ++i) {
+      rounded.data()[i - begin] = static_cast<Acc<W>>(totals[i]);
+    }
+    Row<W>{end - begin}.for_each([&](int64_t i, auto count) {
+      store(grad_weight + begin + i, load(rounded.data() + i, count), count);
+    });
+  });
+}
+
+template <typename T>
+void all_rows(const RmsNormArgs& args, const Acc<T>* weight, Threads threads) {
+  parallel_for(threads, args.in.rows, args.in.cols, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      forward_row<T>(args, weight, row);
+    }
+  });
+}
+
+template <typename T>
+void all_rows(const RmsNormBackwardArgs& args, const Acc<T>* weight, Threads threads) {
+  const int64_t rows = args.in.rows;
+  const int64_t cols = args.in.cols;
+  if (args.grad_weight == nullptr) {
+    parallel_for(threads, rows, cols, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        backward_row<T>(args, weight, row, nullptr);
+      }
+    });
+    return;
+  }
+  const int64_t chunk_rows = max(kBatchRows, ceil_div(rows, kMaxChunks));
+  const int64_t chunks = ceil_div(rows, chunk_rows);
+  const Buffer<double> totals(chunks * cols);
+  parallel_for(threads, chunks, chunk_rows * cols, [&](int64_t begin, int64_t end) {
+    for (int64_t chunk = begin; chunk < end; ++chunk) {
+      backward_chunk<T>(args, weight, chunk * chunk_rows, min(rows, (chunk + 1) * chunk_rows),
+                        totals.data() + (chunk * cols));
+    }
+  });
+  Dtypes::visit(args.in.weight_dtype, [&]<typename W>(W) {
+    sum_chunks(threads, totals.data(), chunks, cols, static_cast<W*>(args.grad_weight));
+  });
+}
+
+template <typename Args>
+void run(const Args& args, Threads threads) {
+  Dtypes::visit(args.in.dtype, [&]<typename T>(T) {
+    const Buffer<Acc<T>> weight(args.in.cols);
+    widen_weight<T>(args.in, weight.data());
+    all_rows<T>(args, weight.data(), threads);
+  });
+}
+
+}  // namespace
+}  // namespace CPU_CAPABILITY
+
+template <>
+void run_cpu<CPU_CAPABILITY::kIsa>(const RmsNormArgs& args, Threads threads) {
+  CPU_CAPABILITY::run(args, threads);
+}
+
+template <>
+void run_cpu<CPU_CAPABILITY::kIsa>(const RmsNormBackwardArgs& args, Threads threads) {
+  CPU_CAPABILITY::run(args, threads);
+}
+
+}  // namespace dtensor_rules::kernels
