@@ -23,7 +23,7 @@ struct RmsNormArgs {
   Output out;
 };
 
-// The order in which rows are added into `grad_weight` depends on the shape alone.
+// `grad_weight` has the same bits on every run, whatever the number of threads.
 struct RmsNormBackwardArgs {
   RmsNormInputs in;
   Input grad;

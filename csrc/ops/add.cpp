@@ -28,9 +28,10 @@ at::Tensor add_meta(const at::Tensor& a, const at::Tensor& b) {
     if (TORCH_GUARD_OR_FALSE(size.sym_eq(1))) {
       size = shorter[dim];
     } else if (!TORCH_GUARD_OR_FALSE(shorter[dim].sym_eq(1))) {
-      TORCH_SYM_CHECK(size.sym_eq(shorter[dim]), kCheck.op(), ": a has shape ", a.sym_sizes(),
-                      " and b has shape ", b.sym_sizes(),
-                      ", which do not broadcast. Aligned from the right, sizes must be equal or 1.");
+      TORCH_SYM_CHECK(
+          size.sym_eq(shorter[dim]), kCheck.op(), ": a has shape ", a.sym_sizes(),
+          " and b has shape ", b.sym_sizes(),
+          ", which do not broadcast. Aligned from the right, sizes must be equal or 1.");
     }
   }
   return new_result(a, sizes, a.scalar_type());
@@ -92,9 +93,10 @@ template <typename Backend>
 at::Tensor add(const at::Tensor& a, const at::Tensor& b) {
   at::Tensor out = add_meta(a, b);
   // Each attempt copies more than the one before, and the last has a single dim.
-  const bool done = out.numel() == 0 || try_add<Backend>(a, b, out) ||
-                    try_add<Backend>(a.contiguous(), b.contiguous(), out) ||
-                    try_add<Backend>(a.expand_as(out).contiguous(), b.expand_as(out).contiguous(), out);
+  const bool done =
+      out.numel() == 0 || try_add<Backend>(a, b, out) ||
+      try_add<Backend>(a.contiguous(), b.contiguous(), out) ||
+      try_add<Backend>(a.expand_as(out).contiguous(), b.expand_as(out).contiguous(), out);
   TORCH_INTERNAL_ASSERT(done);
   return out;
 }

@@ -23,9 +23,9 @@ struct Derivative {
   // Picks the tensors and other values that `backward` needs.
   Values (*save)(c10::ArrayRef<c10::IValue> args, c10::ArrayRef<c10::IValue> results);
 
-  // Gives the gradients of the leading arguments, None where there is none. `grads` has an entry for
-  // each tensor that the op returned, of which at least one is defined. Autograd sums the gradient
-  // of a broadcast argument down to its shape.
+  // Gives the gradients of the leading arguments, None where there is none. `grads` has an entry
+  // for each tensor that the op returned, of which at least one is defined. Autograd sums the
+  // gradient of a broadcast argument down to its shape.
   Values (*backward)(at::TensorList grads, const Values& saved, ArgumentSet wanted);
 };
 

@@ -79,8 +79,8 @@ at::Tensor rms_norm(const at::Tensor& x, const Weight& weight, double eps) {
   at::Tensor out = rms_norm_meta(x, weight, eps);
   if (x.numel() != 0) {
     const Operands operands(x, weight, eps);
-    Backend::run(x.device(),
-                 kernels::RmsNormArgs{.in = operands.inputs(), .out = output_rows(out, x.size(-1))});
+    Backend::run(x.device(), kernels::RmsNormArgs{.in = operands.inputs(),
+                                                  .out = output_rows(out, x.size(-1))});
   }
   return out;
 }

@@ -59,11 +59,12 @@ at::Tensor softmax(const at::Tensor& x, std::int64_t dim, bool half_to_float) {
     dim = c10::maybe_wrap_dim(dim, x.dim());
     const kernels::SoftmaxShape shape = shape_around(x, dim);
     const Rows x_rows(x, dim);
-    Backend::run(x.device(), kernels::SoftmaxArgs{.x_dtype = kernel_dtype(x),
-                                                  .out_dtype = kernel_dtype(out),
-                                                  .shape = shape,
-                                                  .x = x_rows.input(),
-                                                  .out = output_rows(out, shape.size * shape.inner)});
+    Backend::run(x.device(),
+                 kernels::SoftmaxArgs{.x_dtype = kernel_dtype(x),
+                                      .out_dtype = kernel_dtype(out),
+                                      .shape = shape,
+                                      .x = x_rows.input(),
+                                      .out = output_rows(out, shape.size * shape.inner)});
   }
   return out;
 }

@@ -74,17 +74,22 @@ void parallel_for_segments(Threads threads, int64_t rows, int64_t cols, const F&
 }
 
 // Combines `term(i)` for i = 0, step, ... below `end`. Short independent blocks overlap in the
-// pipeline, and keep the rounding error of a long sum small.
+// pipeline, and three levels keep the rounding error of a long sum small.
 template <typename R, typename Combine, typename Term>
 R fold_blocks(int64_t end, int64_t step, R identity, const Combine& combine, const Term& term) {
   constexpr int64_t kBlock = 16;
+  constexpr int64_t kGroup = 32 * kBlock;
   R total = identity;
   for (int64_t i = 0; i < end;) {
-    R block = identity;
-    for (const int64_t stop = min(end, i + (kBlock * step)); i < stop; i += step) {
-      block = combine(block, term(i));
+    R group = identity;
+    for (const int64_t group_end = min(end, i + (kGroup * step)); i < group_end;) {
+      R block = identity;
+      for (const int64_t block_end = min(end, i + (kBlock * step)); i < block_end; i += step) {
+        block = combine(block, term(i));
+      }
+      group = combine(group, block);
     }
-    total = combine(total, block);
+    total = combine(total, group);
   }
   return total;
 }
@@ -164,10 +169,9 @@ inline constexpr Acc<T> kMinusInfinity = -__builtin_inff();
 template <typename T, typename Line, typename F>
 Vec<T> max_of(const Line& line, const F& f) {
   const auto greater = [](auto a, auto b) { return max(a, b); };
-  return line.finish_max(
-      line.fold(splat<T>(kMinusInfinity<T>), greater, [&](int64_t i, auto count) {
-        return fill_after<T>(f(i, count), count, kMinusInfinity<T>);
-      }));
+  return line.finish_max(line.fold(
+      splat<T>(kMinusInfinity<T>), greater,
+      [&](int64_t i, auto count) { return fill_after<T>(f(i, count), count, kMinusInfinity<T>); }));
 }
 
 }  // namespace dtensor_rules::kernels::CPU_CAPABILITY

@@ -9,9 +9,9 @@ namespace dtensor_rules::kernels {
 namespace CPU_CAPABILITY {
 namespace {
 
-// The weight gradient is summed in three levels: a batch of rows in the arithmetic type, the batches
-// of a chunk in double, then the chunks in order. Threads take whole chunks, so their number does
-// not change the result.
+// The weight gradient is summed in three levels: a batch of rows in the arithmetic type, the
+// batches of a chunk in double, then the chunks in order. Threads take whole chunks, so their
+// number does not change the result.
 constexpr int64_t kBatchRows = 32;
 constexpr int64_t kMaxChunks = 64;
 

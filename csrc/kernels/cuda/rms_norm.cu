@@ -1,0 +1,205 @@
+#include "kernels/rms_norm.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/cuda/teams.cuh"
+
+namespace dtensor_rules::kernels {
+namespace gpu {
+namespace {
+
+// Each team sums the weight gradient of its rows into a row of the workspace, and a second kernel
+// adds those rows in order. Without atomics, every run gives the same bits. The grid is about as
+// large as a GPU holds at once, and small enough that the workspace is little beside x.
+constexpr int64_t kMaxWeightGradBlocks = 512;
+constexpr int64_t kMinRowsPerTeam = 4;
+
+template <typename W, int N>
+__device__ __forceinline__ Lanes<Acc<W>, N> load_weight(const RmsNormInputs& in, int64_t at) {
+  if (in.weight != nullptr) {
+    return load<N>(static_cast<const W*>(in.weight) + at);
+  }
+  Lanes<Acc<W>, N> ones;
+  for_lanes<N>([&](int i) { ones[i] = 1; });
+  return ones;
+}
+
+template <typename A>
+__device__ __forceinline__ A inverse_rms(A squares, const RmsNormInputs& in) {
+  const A mean = RowTeam::reduce(squares, Sum{}) / static_cast<A>(in.cols);
+  return 1 / std::sqrt(mean + static_cast<A>(in.eps));
+}
+
+template <typename T, typename W, int N>
+__global__ void __launch_bounds__(kMaxTeamThreads, 1) rms_norm_kernel(RmsNormArgs args) {
+  const RmsNormInputs& in = args.in;
+  for_each_line<RowTeam, N>(in.rows, in.cols, 1, [&](int64_t row, auto share) {
+    const Held<T, N> xs(share, row_of<T>(in.x, row));
+    T* out = row_of<T>(args.out, row);
+    Acc<T> squares = 0;
+    share.for_each([&](int slot, int64_t at) {
+      const auto x = xs(slot, at);
+      squares += sum_lanes<N>([&](int i) { return x[i] * x[i]; });
+    });
+    const Acc<T> scale = inverse_rms(squares, in);
+    share.for_each([&](int slot, int64_t at) {
+      const auto x = xs(slot, at);
+      const auto weight = load_weight<W, N>(in, at);
+      store<N>(out + at, [&](int i) { return x[i] * scale * weight[i]; });
+    });
+  });
+}
+
+// A thread's columns of its team's row of the workspace: those of its held packs in registers, the
+// rest in place. Does nothing without a workspace.
+template <typename A, int N>
+class ColumnSums {
+ public:
+  __device__ __forceinline__ ColumnSums(A* workspace, int64_t cols)
+      : share_{workspace == nullptr ? 0 : cols / N, 1} {
+    if (workspace != nullptr) {
+      row_ = workspace + (((int64_t{blockIdx.x} * RowTeam::teams()) + RowTeam::team()) * cols);
+    }
+    share_.for_each([&](int slot, int64_t at) {
+      if (slot == kHeldPacks<N>) {
+        store<N>(row_ + at, [](int /*lane*/) { return A{0}; });
+      }
+    });
+  }
+
+  template <typename F>
+  __device__ __forceinline__ void add(int slot, int64_t at, const F& term) {
+    if (slot < kHeldPacks<N>) {
+      for_lanes<N>([&](int i) { held_[slot][i] += term(i); });
+    } else if (row_ != nullptr) {
+      const auto sums = load<N>(row_ + at);
+      store<N>(row_ + at, [&](int i) { return sums[i] + term(i); });
+    }
+  }
+
+  __device__ __forceinline__ void finish() const {
+    share_.for_each_held(
+        [&](int slot, int64_t at) { store<N>(row_ + at, [&](int i) { return held_[slot][i]; }); });
+  }
+
+ private:
+  Share<RowTeam, N> share_;
+  A* row_ = nullptr;
+  Lanes<A, N> held_[kPacksPerThread]{};
+};
+
+template <typename T, typename W, int N>
+__global__ void __launch_bounds__(kMaxTeamThreads, 1)
+    rms_norm_backward_kernel(RmsNormBackwardArgs args, Acc<T>* workspace) {
+  using A = Acc<T>;
+  const RmsNormInputs& in = args.in;
+  ColumnSums<A, N> grad_weight(workspace, in.cols);
+  for_each_line<RowTeam, N>(in.rows, in.cols, 1, [&](int64_t row, auto share) {
+    const Held<T, N> xs(share, row_of<T>(in.x, row));
+    const Held<T, N> grads(share, row_of<T>(args.grad, row));
+    T* grad_x = row_of<T>(args.grad_x, row);
+    A squares = 0;
+    A dot = 0;
+    share.for_each([&](int slot, int64_t at) {
+      const auto x = xs(slot, at);
+      const auto grad = grads(slot, at);
+      const auto weight = load_weight<W, N>(in, at);
+      squares += sum_lanes<N>([&](int i) { return x[i] * x[i]; });
+      dot += sum_lanes<N>([&](int i) { return grad[i] * weight[i] * x[i]; });
+    });
+    const A scale = inverse_rms(squares, in);
+    const A projection = RowTeam::reduce(dot, Sum{}) * scale / static_cast<A>(in.cols);
+    share.for_each([&](int slot, int64_t at) {
+      const auto x = xs(slot, at);
+      const auto grad = grads(slot, at);
+      const auto weight = load_weight<W, N>(in, at);
+      store<N>(grad_x + at, [&](int i) {
+        return ((grad[i] * weight[i]) - (x[i] * scale * projection)) * scale;
+      });
+      grad_weight.add(slot, at, [&](int i) { return grad[i] * (x[i] * scale); });
+    });
+  });
+  grad_weight.finish();
+}
+
+template <typename W>
+__global__ void __launch_bounds__(kMaxTeamThreads, 1)
+    sum_columns_kernel(const Acc<W>* matrix, int64_t rows, int64_t cols, W* sums) {
+  for_each_line<ColumnTeam, 1>(cols, rows, cols, [&](int64_t col, auto share) {
+    double sum = 0;
+    share.for_each([&](int /*slot*/, int64_t at) { sum += matrix[at + col]; });
+    sum = ColumnTeam::reduce(sum, Sum{});
+    if (share.packs != 0 && ColumnTeam::rank() == 0) {
+      store<1>(sums + col, [&](int /*lane*/) { return static_cast<Acc<W>>(sum); });
+    }
+  });
+}
+
+// Calls `f(T{}, W{}, Width<N>{}, geometry)`.
+template <typename F, typename... Operands>
+void visit_rows(const RmsNormInputs& in, const F& f, const Operands&... operands) {
+  Dtypes::visit(in.dtype, in.weight_dtype, [&]<typename T, typename W>(T element, W weight) {
+    const bool full = in.cols % kFullPack<T> == 0 && is_aligned(in.weight) &&
+                      rows_aligned<T>(in.rows, in.x, operands...);
+    visit_width<T>(full, [&](auto width) {
+      f(element, weight, width, RowTeam::geometry(in.rows, in.cols / width.value));
+    });
+  });
+}
+
+// The same, and with the number of rows in the workspace.
+template <typename F>
+void visit_backward(const RmsNormBackwardArgs& args, const F& f) {
+  const auto with_workspace = [&](auto element, auto weight, auto width, Geometry geometry) {
+    int64_t teams = 0;
+    if (args.grad_weight != nullptr) {
+      geometry.blocks = std::min(ceil_div(geometry.blocks, kMinRowsPerTeam), kMaxWeightGradBlocks);
+      teams = geometry.blocks * geometry.block.y;
+    }
+    f(element, weight, width, geometry, teams);
+  };
+  visit_rows(args.in, with_workspace, args.grad, args.grad_x);
+}
+
+CudaError run(const RmsNormArgs& args, CudaContext context) {
+  const auto start = [&]<typename T, typename W, int N>(T, W, Width<N>, const Geometry& geometry) {
+    launch(rms_norm_kernel<T, W, N>, geometry, context, args);
+  };
+  visit_rows(args.in, start, args.out);
+  return launch_error();
+}
+
+CudaError run(const RmsNormBackwardArgs& args, CudaContext context) {
+  visit_backward(
+      args, [&]<typename T, typename W, int N>(T, W, Width<N>, Geometry geometry, int64_t teams) {
+        auto* workspace = teams == 0 ? nullptr : static_cast<Acc<T>*>(context.workspace);
+        launch(rms_norm_backward_kernel<T, W, N>, geometry, context, args, workspace);
+        if (teams != 0) {
+          launch(sum_columns_kernel<W>, ColumnTeam::geometry(args.in.cols, teams), context,
+                 workspace, teams, args.in.cols, static_cast<W*>(args.grad_weight));
+        }
+      });
+  return launch_error();
+}
+
+}  // namespace
+}  // namespace gpu
+
+CudaError run_cuda(const RmsNormArgs& args, CudaContext context) {
+  return gpu::run(args, context);
+}
+
+CudaError run_cuda(const RmsNormBackwardArgs& args, CudaContext context) {
+  return gpu::run(args, context);
+}
+
+std::int64_t cuda_workspace_bytes(const RmsNormBackwardArgs& args) {
+  std::int64_t bytes = 0;
+  gpu::visit_backward(args, [&]<typename T>(T, auto, auto, gpu::Geometry, std::int64_t teams) {
+    bytes = teams * args.in.cols * static_cast<std::int64_t>(sizeof(Acc<T>));
+  });
+  return bytes;
+}
+
+}  // namespace dtensor_rules::kernels

@@ -1,0 +1,10 @@
+from collections.abc import Callable
+
+import torch
+
+_swiglu: Callable[..., torch.Tensor] = torch.ops.dtensor_rules.swiglu.default
+
+
+def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """``silu(gate) * up``, for tensors of the same shape."""
+    return _swiglu(gate, up)

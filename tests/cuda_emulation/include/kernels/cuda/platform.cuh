@@ -1,0 +1,69 @@
+// Stands in for csrc/kernels/cuda/platform.cuh, by coming first on the include path.
+#pragma once
+
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+
+#include "../../../emulator.h"
+#include "kernels/types.h"
+
+#define __global__
+#define __device__
+#define __host__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+
+namespace dtensor_rules::kernels::gpu {
+
+using emulation::blockDim;
+using emulation::blockIdx;
+using emulation::dim3;
+using emulation::gridDim;
+using emulation::sync_block;
+using emulation::threadIdx;
+
+using BFloat16 = c10::BFloat16;
+using Float16 = c10::Half;
+
+// UBSan reports an access to one of these that is not aligned, as a GPU would.
+struct alignas(16) Bytes16 {
+  unsigned char bytes[16];
+};
+
+// Low enough that small problems take the kernels' loops over the grid.
+inline constexpr std::int64_t kMaxBlocks = 9;
+
+template <typename... Params, typename... Args>
+void launch(void (*kernel)(Params...), std::int64_t blocks, dim3 block, std::size_t shared_bytes,
+            CudaContext /*context*/, const Args&... args) {
+  emulation::run_grid(blocks, block, shared_bytes, [&] { kernel(args...); });
+}
+
+// The emulator aborts on a launch that CUDA would refuse.
+inline CudaError launch_error() {
+  return nullptr;
+}
+
+template <typename T>
+T shuffle_xor(T value, int mask) {
+  return static_cast<T>(emulation::shuffle_xor(value, mask));
+}
+
+template <typename T>
+T* shared_memory() {
+  return static_cast<T*>(emulation::shared_memory());
+}
+
+inline float fast_exp(float x) {
+  return std::exp(x);
+}
+
+inline float fast_divide(float a, float b) {
+  return a / b;
+}
+
+}  // namespace dtensor_rules::kernels::gpu

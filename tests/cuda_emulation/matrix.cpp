@@ -1,0 +1,160 @@
+#include "matrix.h"
+
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <limits>
+#include <random>
+
+#include "emulator.h"
+#include "kernels/dtypes.h"
+
+namespace dtensor_rules::emulation {
+namespace {
+
+using Dtypes = kernels::DtypeSwitch<c10::BFloat16, c10::Half>;
+
+constexpr unsigned char kUntouched = 0xff;
+
+int64_t size_of(Dtype dtype) {
+  int64_t size = 0;
+  Dtypes::visit(dtype, [&](auto element) { size = sizeof(element); });
+  return size;
+}
+
+double tolerance(Dtype dtype, double exact, double scale) {
+  double bound = 0;
+  Dtypes::visit(dtype, [&]<typename T>(T) {
+    using Limits = std::numeric_limits<T>;
+    bound = (static_cast<double>(Limits::epsilon()) / 2 * std::abs(exact)) +
+            static_cast<double>(Limits::denorm_min()) +
+            (16 * std::numeric_limits<kernels::Acc<T>>::epsilon() * (std::abs(exact) + scale));
+  });
+  return bound;
+}
+
+}  // namespace
+
+std::vector<Dtype> same_or_wider(Dtype dtype) {
+  return size_of(dtype) == 2 ? std::vector{dtype, Dtype::kFloat32} : std::vector{dtype};
+}
+
+Layout Case::layout_of(int operand) const {
+  return operand == odd_operand ? layout : Layout{};
+}
+
+void for_each_case(int operands, const std::function<void(Dtype, const Case&)>& test) {
+  for (const Dtype dtype : kDtypes) {
+    const int64_t pack = 16 / size_of(dtype);
+    std::vector<Case> cases = {
+        {1, 1},
+        {3, 31},
+        {3, 32},
+        {3, 33},
+        {1300, pack},             // A thread for a row, and more rows than the grid covers.
+        {7, 100 * pack},          // A warp for a row, and a last block that is not full.
+        {11, 130 * pack},         // Two warps, each block reducing several rows.
+        {1, (2048 + 70) * pack},  // More than a block holds in registers.
+        {1, 2049},
+        {5, 33, {}, true},
+        {4, 130 * pack, {}, true},
+    };
+    for (int operand = 0; operand < operands; ++operand) {
+      for (const Layout layout : {Layout{1, 0}, Layout{0, 1}, Layout{0, pack}}) {
+        cases.push_back({3, 2 * pack, layout, false, operand});
+      }
+    }
+    for (const Case& shape : cases) {
+      std::printf("dtype %d, %ld x %ld, operand %d at offset %ld with gap %ld, special %d\n",
+                  static_cast<int>(dtype), shape.rows, shape.cols, shape.odd_operand,
+                  shape.layout.offset, shape.layout.gap, static_cast<int>(shape.special));
+      std::fflush(stdout);
+      test(dtype, shape);
+    }
+  }
+}
+
+Matrix::Matrix(Dtype dtype, int64_t rows, int64_t cols, Layout layout)
+    : dtype_(dtype),
+      rows_(rows),
+      cols_(cols),
+      layout_(layout),
+      bytes_(byte_of(rows - 1, cols), kUntouched) {}
+
+Matrix::Matrix(Dtype dtype, const Case& shape, int operand)
+    : Matrix(dtype, shape.rows, shape.cols, shape.layout_of(operand)) {}
+
+Matrix& Matrix::randomise() {
+  static std::mt19937 generator(0);
+  std::uniform_real_distribution<float> distribution(-3, 3);
+  for (int64_t i = 0; i < rows_ * cols_; ++i) {
+    set(i / cols_, i % cols_, distribution(generator));
+  }
+  return *this;
+}
+
+Matrix& Matrix::add_special_values() {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  set(0, cols_ - 1, std::nan(""));
+  set(1, cols_ / 2, kInfinity);
+  for (int64_t col = 0; col < cols_; ++col) {
+    set(2, col, col + 1 < cols_ ? -kInfinity : 1);
+    set(3, col, -kInfinity);
+  }
+  return *this;
+}
+
+int64_t Matrix::byte_of(int64_t row, int64_t col) const {
+  return (layout_.offset + (row * (cols_ + layout_.gap)) + col) * size_of(dtype_);
+}
+
+double Matrix::at(int64_t row, int64_t col) const {
+  double value = 0;
+  Dtypes::visit(dtype_, [&](auto element) {
+    std::memcpy(static_cast<void*>(&element), &bytes_[byte_of(row, col)], sizeof(element));
+    value = static_cast<double>(element);
+  });
+  return value;
+}
+
+void Matrix::set(int64_t row, int64_t col, double value) {
+  Dtypes::visit(dtype_, [&]<typename T>(T element) {
+    element = static_cast<T>(static_cast<kernels::Acc<T>>(value));
+    std::memcpy(&bytes_[byte_of(row, col)], &element, sizeof(element));
+  });
+}
+
+kernels::Input Matrix::input() const {
+  return {&bytes_[byte_of(0, 0)], cols_ + layout_.gap};
+}
+
+kernels::Output Matrix::output() {
+  return {&bytes_[byte_of(0, 0)], cols_ + layout_.gap};
+}
+
+void Matrix::expect(const char* name, double scale,
+                    const std::function<double(int64_t, int64_t)>& exact) const {
+  for (int64_t row = 0; row < rows_; ++row) {
+    for (int64_t i = row == 0 ? 0 : byte_of(row - 1, cols_); i < byte_of(row, 0); ++i) {
+      if (bytes_[i] != kUntouched) {
+        fail("a kernel wrote between the rows");
+      }
+    }
+    for (int64_t col = 0; col < cols_; ++col) {
+      const double actual = at(row, col);
+      const double expected = exact(row, col);
+      const bool close = std::isfinite(expected)
+                             ? std::abs(actual - expected) <= tolerance(dtype_, expected, scale)
+                             : actual == expected || (std::isnan(actual) && std::isnan(expected));
+      if (!close) {
+        std::fprintf(stderr, "%s[%ld, %ld] is %.9g, not %.9g\n", name, row, col, actual, expected);
+        fail("wrong value");
+      }
+    }
+  }
+}
+
+}  // namespace dtensor_rules::emulation

@@ -1,0 +1,74 @@
+// Operands for the kernels under test, and their comparison with float64.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "kernels/types.h"
+
+namespace dtensor_rules::emulation {
+
+using kernels::Dtype;
+using std::int64_t;
+
+inline constexpr Dtype kDtypes[] = {Dtype::kFloat32, Dtype::kFloat64, Dtype::kBFloat16,
+                                    Dtype::kFloat16};
+
+// The dtype itself, and float32 as well for a 16-bit one.
+std::vector<Dtype> same_or_wider(Dtype dtype);
+
+// In elements: the distance from an aligned address, and the gap after each row.
+struct Layout {
+  int64_t offset = 0;
+  int64_t gap = 0;
+};
+
+struct Case {
+  int64_t rows;
+  int64_t cols;
+  // Of each operand in turn, while the others are plain.
+  Layout layout = {};
+  // Put NaN and infinities in the first input.
+  bool special = false;
+
+  [[nodiscard]] Layout layout_of(int operand) const;
+
+  int odd_operand = 0;
+};
+
+// Calls `test` for rows of every kind of team, in every layout, and names each case on stdout.
+void for_each_case(int operands, const std::function<void(Dtype, const Case&)>& test);
+
+// The memory ends with the last element, so that ASan sees an overrun. It starts as NaN.
+class Matrix {
+ public:
+  Matrix(Dtype dtype, int64_t rows, int64_t cols, Layout layout = {});
+  Matrix(Dtype dtype, const Case& shape, int operand);
+
+  Matrix& randomise();
+  // Rows 0 to 3 get a NaN, a +inf, a run of -inf, and only -inf.
+  Matrix& add_special_values();
+
+  [[nodiscard]] double at(int64_t row, int64_t col) const;
+  void set(int64_t row, int64_t col, double value);
+
+  [[nodiscard]] kernels::Input input() const;
+  kernels::Output output();
+
+  // Aborts unless each element is `exact(row, col)` rounded, give or take a few roundings of the
+  // arithmetic at `scale`, and the gaps are untouched.
+  void expect(const char* name, double scale,
+              const std::function<double(int64_t, int64_t)>& exact) const;
+
+ private:
+  [[nodiscard]] int64_t byte_of(int64_t row, int64_t col) const;
+
+  Dtype dtype_;
+  int64_t rows_;
+  int64_t cols_;
+  Layout layout_;
+  std::vector<unsigned char> bytes_;
+};
+
+}  // namespace dtensor_rules::emulation

@@ -1,0 +1,61 @@
+"""A bad call names the op, the argument and what was found."""
+
+import pytest
+import torch
+
+from dtensor_rules import ops
+from tests.op_table import DEVICES, OPS
+
+raw = torch.ops.dtensor_rules
+
+
+@pytest.fixture(params=[*DEVICES, "meta"])
+def device(request):
+    with torch.device(request.param):
+        yield request.param
+
+
+@pytest.mark.parametrize("op", OPS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.complex64, torch.float8_e5m2])
+def test_unsupported_dtype(op, dtype, device):
+    tensors = [torch.empty(shape, dtype=dtype) for shape in op.typical.shapes]
+    with pytest.raises(RuntimeError, match=rf"::{op}: \w+ has dtype {dtype}\. Convert"):
+        op.function(*tensors)
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if len(op.typical.shapes) > 1], ids=str)
+def test_second_operand_of_another_dtype_or_device(op):
+    first, second = op.typical.tensors()
+    with pytest.raises(RuntimeError, match=rf"::{op}: \w+ has dtype torch.float64 but .*float32"):
+        op.function(first, second.double())
+    for other in ("meta", *DEVICES[1:]):
+        with pytest.raises(RuntimeError, match=rf"::{op}: \w+ is on {other}.* but \w+ is on cpu"):
+            op.function(first, second.to(other))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "rest", "message"),
+    [
+        (ops.add, [(2, 3), (2,)], (), r"a has shape \[2, 3\] and b has shape \[2\]"),
+        (ops.add, [(0,), (2,)], (), "do not broadcast"),
+        (ops.swiglu, [(2, 3), (3,)], (), r"up has shape \[3\] but gate has shape \[2, 3\]"),
+        (ops.swiglu, [(2, 3), (2, 1)], (), r"up has shape \[2, 1\]"),
+        (ops.rms_norm, [(2, 3), (2,)], (), r"Give weight the shape \[3\]"),
+        (ops.rms_norm, [(2, 3), (1, 3)], (), r"weight has shape \[1, 3\]"),
+        (ops.rms_norm, [(2, 3), ()], (), r"weight has shape \[\]"),
+        (ops.rms_norm, [(), ()], (), "no last dim"),
+        (raw.swiglu_backward, [(2,), (3,), (3,)], (), r"grad has shape \[2\]"),
+        (raw.rms_norm_backward, [(1, 3), (2, 3), (3,)], (1e-6,), r"grad has shape \[1, 3\]"),
+        (raw.softmax_backward, [(2,), (3,)], (0, torch.float32), r"grad has shape \[2\]"),
+        (raw.softmax_backward, [(3,), (3,)], (0, torch.float64), "x_dtype is torch.float64"),
+    ],
+)
+def test_arguments_that_do_not_fit(function, shapes, rest, message, device):
+    with pytest.raises(RuntimeError, match=message):
+        function(*map(torch.empty, shapes), *rest)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((2, 3), 2), ((2, 3), -3), ((), 1), ((0,), 1)])
+def test_softmax_dim_out_of_range(shape, dim, device):
+    with pytest.raises(IndexError, match=f"::softmax: dim is {dim}"):
+        ops.softmax(torch.empty(shape), dim)

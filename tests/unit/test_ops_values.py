@@ -1,0 +1,173 @@
+"""The kernels' numbers. The last test runs this file again on each other instruction set."""
+
+import itertools
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from dtensor_rules import ops
+from tests.op_table import DEVICES, DTYPES, OPS, assert_matches_float64, differentiate, upstream
+
+every_op = pytest.mark.parametrize("op", OPS, ids=str)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+short_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+BY_NAME = {op.name: op for op in OPS}
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+@every_op
+@every_dtype
+def test_values_and_gradients(op, dtype, device):
+    for sample in (op.typical, *op.samples):
+        assert_matches_float64(op, sample.tensors(dtype, device), sample.kwargs)
+
+
+def _inside(t, padded_shape, index):
+    """A copy of `t` among NaNs, which a stray read would spread."""
+    return t.new_full(padded_shape, math.nan)[index].view(t.shape).copy_(t)
+
+
+LAYOUTS = {
+    "misaligned": lambda t: _inside(t, [t.numel() + 2], slice(1, -1)),
+    "padded_rows": lambda t: _inside(t, [*t.shape[:-1], t.size(-1) + 8], (..., slice(0, -8))),
+    "gaps": lambda t: _inside(t, [*t.shape, 2], (..., 0)),
+    "uneven_rows": lambda t: _inside(t, [t.size(0), 2, *t.shape[1:]], (slice(None), 0)),
+    "transposed": lambda t: t.transpose(0, -1).contiguous().transpose(0, -1),
+    "expanded": lambda t: t[:1].expand(t.shape),
+}
+
+
+@every_op
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(op, layout, device):
+    def arrange(t):
+        return LAYOUTS[layout](t) if t is not None and t.dim() else t
+
+    small = [s for s in (op.typical, *op.samples) if 0 < math.prod(s.shapes[0]) < 3000]
+    for sample, dtype in zip(small, itertools.cycle(DTYPES)):
+        tensors = sample.tensors(dtype, device)
+        arranged = [arrange(t) for t in tensors]
+        assert_matches_float64(op, arranged, sample.kwargs, lambda out: arrange(upstream(out)))
+        assert_matches_float64(op, [tensors[0], *arranged[1:]], sample.kwargs)
+
+
+@every_op
+@every_dtype
+def test_nan_and_infinity_follow_aten(op, dtype, device):
+    for sample in (op.typical, *(s for s in op.samples if s.shapes[0][-1:] == (33,))):
+        places = (slice(0, 1), slice(-1, None), slice(None))
+        for value, place in itertools.product((math.nan, math.inf, -math.inf), places):
+            tensors = sample.tensors(dtype, device)
+            tensors[0].view(-1)[place] = value
+            assert_matches_float64(op, tensors, sample.kwargs)
+
+
+@every_dtype
+@pytest.mark.parametrize("dim", [0, 1])
+def test_softmax_of_extreme_logits(dtype, dim, device):
+    info = torch.finfo(dtype)
+    x = torch.randn(4, 70, dtype=dtype, device=device)
+    x[0, :69] = -math.inf
+    x[1] = info.min
+    x[2, ::2], x[2, 1::2] = info.max, info.min
+    x[3] = x[3] * 30 - 1000
+    assert_matches_float64(BY_NAME["softmax"], [x if dim else x.T.contiguous()], {"dim": dim})
+
+
+@pytest.mark.parametrize(("dtype", "reach"), [(torch.float32, 86), (torch.float64, 706)], ids=str)
+def test_exponential_is_accurate_over_its_range(dtype, reach, device):
+    gate = torch.linspace(-reach, reach, 100_001, dtype=dtype, device=device)
+    exact = gate.double() * torch.sigmoid(gate.double())
+    actual = ops.swiglu(gate, torch.ones_like(gate))
+    torch.testing.assert_close(actual.double(), exact, rtol=4 * torch.finfo(dtype).eps, atol=0)
+
+
+@every_dtype
+def test_swiglu_saturates(dtype, device):
+    gate = torch.tensor([-6e4, -800, -100, -88.5, 0, 88.5, 100, 800], dtype=dtype, device=device)
+    assert_matches_float64(BY_NAME["swiglu"], [gate, torch.ones_like(gate)], {})
+
+
+@short_dtypes
+def test_every_16_bit_value_adds_as_in_aten(dtype, device):
+    a = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)
+    for b in (a, a.roll(1), a.roll(1500), a[torch.randperm(len(a))], torch.zeros_like(a)):
+        torch.testing.assert_close(ops.add(a, b), a + b, rtol=0, atol=0, equal_nan=True)
+
+
+@short_dtypes
+@pytest.mark.parametrize("width", [33, 64])
+def test_rms_norm_takes_a_float32_weight(dtype, width, device):
+    x = torch.randn(70, width, dtype=dtype, device=device) * 300  # Squares overflow float16.
+    assert_matches_float64(BY_NAME["rms_norm"], [x, torch.randn(width, device=device)], {})
+
+
+def test_rms_norm_with_a_frozen_weight(device):
+    x, weight = BY_NAME["rms_norm"].typical.tensors(device=device)
+    _, expected, _ = differentiate(ops.rms_norm, [x, weight], {}, upstream)
+    _, actual = differentiate(lambda x: ops.rms_norm(x, weight), [x], {}, upstream)
+    assert torch.equal(actual, expected)
+
+
+def test_long_sums_stay_accurate(device):
+    """Equal terms are the worst case: every addition rounds the same way."""
+    many_rows = [torch.full((300_000, 4), 0.3, device=device), torch.ones(4, device=device)]
+    *_, grad = differentiate(ops.rms_norm, many_rows, {}, lambda out: torch.full_like(out, 0.1))
+    expected = 30_000 * 0.3 / math.sqrt(0.09 + 1e-6)
+    torch.testing.assert_close(grad, torch.full_like(grad, expected), rtol=1e-6, atol=0)
+
+    long_row = torch.full((1, 1_000_000), 0.3, device=device)
+    torch.testing.assert_close(
+        ops.rms_norm(long_row, None, 0.0), torch.ones_like(long_row), rtol=1e-5, atol=0
+    )
+
+
+@every_op
+def test_bits_do_not_depend_on_the_run_or_the_threads(op, device):
+    sample = max(op.samples, key=lambda s: math.prod(s.shapes[0]))
+    tensors = sample.tensors(device=device)
+    threads = torch.get_num_threads()
+    try:
+        runs = []
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            runs.append(differentiate(op.function, tensors, sample.kwargs, upstream))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+@every_op
+def test_offsets_beyond_32_bits(op, device):
+    """Only the two rows are touched, so the rest of the storage stays virtual on CPU."""
+    x = torch.empty_strided((2, 40), (2**31 + 8, 1), dtype=torch.bfloat16, device=device)
+    x.copy_(torch.randn(2, 40))
+    second = x[1] if op.name == "rms_norm" else x
+    assert_matches_float64(op, [x, second][: len(op.typical.shapes)], {})
+
+
+INSTRUCTION_SETS = ("DEFAULT", "AVX2", "AVX512")
+CURRENT = torch.backends.cpu.get_cpu_capability()
+LOWER = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(CURRENT)] if CURRENT in INSTRUCTION_SETS else ()
+
+
+@pytest.mark.parametrize("name", LOWER)
+def test_other_instruction_set(name, pytestconfig):
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not other_instruction_set"],
+        env={**os.environ, "ATEN_CPU_CAPABILITY": name.lower(), "CUDA_VISIBLE_DEVICES": ""},
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
