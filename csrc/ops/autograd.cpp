@@ -58,7 +58,7 @@ void save_values(AutogradContext& context, const Values& values) {
     others.push_back(value.isTensor() ? c10::IValue() : value);
   }
   context.save_for_backward(std::move(tensors));
-  context.saved_data["values"] = std::move(others);
+  context.saved_data["values"] = others;
 }
 
 Values saved_values(AutogradContext& context) {

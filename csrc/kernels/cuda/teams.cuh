@@ -113,11 +113,11 @@ struct ColumnTeam {
   template <typename A, typename Combine>
   static __device__ __forceinline__ A reduce(A value, Combine combine) {
     A* partial = shared_memory<A>() + team();
-    partial[rank() * teams()] = value;
+    partial[int64_t{rank()} * teams()] = value;
     sync_block();
     value = partial[0];
     for (int other = 1; other < size(); ++other) {
-      value = combine(value, partial[other * teams()]);
+      value = combine(value, partial[int64_t{other} * teams()]);
     }
     sync_block();
     return value;
