@@ -75,7 +75,7 @@ def find_torch() -> Torch | None:
             continue
         abi, root, version, cuda = json.loads(probe.stdout.splitlines()[-1])
         if abi == sysconfig.get_config_var("SOABI"):
-            return Torch(Path(root), version, cuda)
+            return Torch(Path(root).resolve(), version, cuda)
     if chosen := os.environ.get("DTENSOR_RULES_PYTHON"):
         raise BuildError(
             f"DTENSOR_RULES_PYTHON={chosen} must be a Python "

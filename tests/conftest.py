@@ -1,5 +1,8 @@
 import _dtensor_rules_pytest
 
+# These need a package index and build the extension four times: `make test-install` runs them.
+collect_ignore = ["install"]
+
 
 def pytest_addoption(pluginmanager):
     # A checkout that is built in place but not installed has no entry point.

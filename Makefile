@@ -1,0 +1,86 @@
+# Every target sets up what it needs in a venv here, and builds what changed.
+#   TORCH=torch==2.13.0  another torch, in a venv of its own; further words go to pip
+#   PYTHON=python3.12    the interpreter that a new venv is made with
+#   ARGS='-k softmax'    passed on to the example, pytest or the fuzzer
+
+PYTHON ?= python3
+ifeq ($(strip $(TORCH)),)
+  VENV ?= .venv
+  requirements := torch>=2.11
+  # torchvision fits a single build of torch, so a chosen torch gets it only by naming it in TORCH.
+  test_extras := test,transformers,torchvision
+else
+  spelled := $(subst >,gt,$(subst <,lt,$(subst ==,-,$(notdir $(TORCH)))))
+  VENV ?= .venv-$(shell printf %s '$(spelled)' | tr -cs 'A-Za-z0-9.+' -)
+  requirements := $(TORCH)
+  test_extras := test,transformers
+endif
+
+python := $(VENV)/bin/python
+# Naming torch in every install keeps other packages from replacing it.
+install := $(python) -m pip install --no-compile $(foreach word,$(requirements),'$(word)')
+install_project := $(install) --quiet --no-build-isolation --editable
+activate := PATH="$$(cd $(VENV) && pwd)/bin:$$PATH"
+cpp_files = $(shell find $(wildcard csrc tests examples benchmarks dtensor_rules/include) \
+	-name build -prune -o -type f \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
+
+.PHONY: help demo test test-install lint format fuzz build compile venv tools clean
+.NOTPARALLEL:
+
+help: ## list the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "make %-14s%s\n", $$1, $$2}'
+
+demo: build ## train a small Llama for a minute, on all GPUs or on 2 CPU ranks
+	ranks=$$(PYTHONPATH=examples $(python) -c 'import common.job as j; print(j.usable_gpus() or 2)') && \
+	$(activate) OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} GLOO_SOCKET_IFNAME=lo \
+	$(python) -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
+		--nproc-per-node $$ranks examples/train_llama.py --seconds 60 $(ARGS)
+
+test: build $(VENV)/.test ## run the tests
+	$(activate) $(python) -m pytest $(ARGS)
+
+test-install: build $(VENV)/.install-test ## install in four ways, and train outside the checkout
+	$(activate) $(python) -m pytest tests/install $(ARGS)
+
+lint: build $(VENV)/.lint ## run ruff, mypy, clang-format and clang-tidy
+	$(python) -m ruff check
+	$(python) -m ruff format --check
+	@$(VENV)/bin/clang-format --dry-run --Werror $(cpp_files)
+	$(python) -m mypy
+	@$(activate) $(python) -m build_support.tidy $(cpp_files)
+
+format: $(VENV)/.lint ## format the Python and the C++
+	$(python) -m ruff check --select I --fix
+	$(python) -m ruff format
+	@$(VENV)/bin/clang-format -i $(cpp_files)
+
+fuzz: $(VENV)/.torch ## fuzz the rule parser under ASan and UBSan (needs clang)
+	$(activate) $(python) tests/cpp/fuzz.py $(ARGS)
+
+build: compile $(VENV)/.project ## build the extension, and install it into the venv as editable
+
+# Ahead of pip, which would hide the build's progress.
+compile: $(VENV)/.torch
+	@$(python) setup.py --quiet build_ext --inplace
+
+venv: $(VENV)/.torch ## make the venv, with torch and nothing built
+
+tools: build $(VENV)/.test $(VENV)/.lint ## install all that the tests and the linters need
+
+clean: ## remove what was built, and keep the venvs
+	rm -rf build dist dtensor_rules/_lib
+
+$(VENV)/.torch:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo "$(PYTHON) is not Python 3.10 or newer; pass another as PYTHON=" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	$(install) 'setuptools>=77' ninja
+	@touch $@
+
+$(VENV)/.project: extras :=
+$(VENV)/.test: extras := [$(test_extras)]
+$(VENV)/.install-test: extras := [test]
+$(VENV)/.lint: extras := [lint,test,transformers]
+$(addprefix $(VENV)/.,project test install-test lint): pyproject.toml $(VENV)/.torch
+	$(install_project) '.$(extras)'
+	@touch $@
