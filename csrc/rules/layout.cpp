@@ -1,0 +1,114 @@
+#include "rules/layout.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace dtensor_rules {
+namespace {
+
+// Makes `second` apply before `first`. Each cut takes one digit out of a mixed-radix index, so two
+// cuts commute when one digit lies wholly outside the other.
+bool exchange(Cut& first, Cut& second, const Mesh& mesh) {
+  if (first.pieces % (second.pieces * mesh[second.mesh_dim]) == 0) {
+    first.pieces /= mesh[second.mesh_dim];
+  } else if (second.pieces % first.pieces == 0) {
+    second.pieces *= mesh[first.mesh_dim];
+  } else {
+    return false;
+  }
+  std::swap(first, second);
+  return true;
+}
+
+template <typename Predicate>
+bool exchange_while(std::vector<Cut>& cuts, const Mesh& mesh, const Predicate& misplaced) {
+  for (size_t i = 1; i < cuts.size(); ++i) {
+    for (size_t j = i; j > 0 && cuts[j - 1].dim == cuts[j].dim && misplaced(cuts[j - 1], cuts[j]);
+         --j) {
+      if (!exchange(cuts[j - 1], cuts[j], mesh)) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+bool divides_evenly(Size length, int dim, const std::vector<Cut>& cuts, const Mesh& mesh) {
+  for (const Cut& cut : cuts) {
+    if (cut.dim == dim) {
+      if (!(length % (cut.pieces * mesh[cut.mesh_dim]) == 0)) {
+        return false;
+      }
+      length = length / mesh[cut.mesh_dim];
+    }
+  }
+  return true;
+}
+
+// Removes and returns the cuts by mesh dims of one rank, which select everything.
+std::vector<Cut> take_idle(std::vector<Cut>& cuts, const Mesh& mesh) {
+  std::vector<Cut> idle;
+  std::erase_if(cuts, [&](const Cut& cut) {
+    if (mesh[cut.mesh_dim] == 1) {
+      idle.push_back({cut.dim, cut.mesh_dim, 1});
+    }
+    return mesh[cut.mesh_dim] == 1;
+  });
+  std::ranges::sort(idle, {}, &Cut::mesh_dim);
+  std::ranges::stable_sort(cuts, {}, &Cut::dim);
+  return idle;
+}
+
+}  // namespace
+
+const Cut* Layout::cut_on(int mesh_dim) const {
+  const auto found = std::ranges::find(cuts, mesh_dim, &Cut::mesh_dim);
+  return found == cuts.end() ? nullptr : &*found;
+}
+
+Size chunk_length(const Size& length, int64_t count, int64_t index) {
+  Size full = ceil_div(length, count);
+  return index == 0 ? full : max(min(length - full * index, full), 0);
+}
+
+Size local_length(Size length, int dim, const std::vector<Cut>& cuts, const Mesh& mesh,
+                  const Coordinate& coordinate) {
+  for (const Cut& cut : cuts) {
+    if (cut.dim != dim) {
+      continue;
+    }
+    const auto share = [&](const Size& piece) {
+      return chunk_length(piece, mesh[cut.mesh_dim], coordinate[cut.mesh_dim]);
+    };
+    if (cut.pieces == 1) {
+      length = share(length);
+    } else if (length > 0) {
+      const Size piece = ceil_div(length, cut.pieces);
+      length = length / piece * share(piece) + share(length % piece);
+    }
+  }
+  return length;
+}
+
+Layout canonical(Layout layout, const Shape& shape, const Mesh& mesh) {
+  const std::vector<Cut> idle = take_idle(layout.cuts, mesh);
+  exchange_while(layout.cuts, mesh, [&](const Cut& first, const Cut& second) {
+    return first.pieces % (second.pieces * mesh[second.mesh_dim]) == 0 &&
+           divides_evenly(shape[first.dim], first.dim, layout.cuts, mesh);
+  });
+  layout.cuts.insert(layout.cuts.end(), idle.begin(), idle.end());
+  return layout;
+}
+
+std::optional<std::vector<Cut>> in_mesh_order(std::vector<Cut> cuts, const Mesh& mesh) {
+  const std::vector<Cut> idle = take_idle(cuts, mesh);
+  if (!exchange_while(cuts, mesh, [](const Cut& first, const Cut& second) {
+        return first.mesh_dim > second.mesh_dim;
+      })) {
+    return std::nullopt;
+  }
+  cuts.insert(cuts.end(), idle.begin(), idle.end());
+  return cuts;
+}
+
+}  // namespace dtensor_rules
