@@ -1,4 +1,4 @@
-#include <pybind11/pybind11.h>
+#include "python/bindings.h"
 
 PYBIND11_MODULE(_C, m) {
 #ifdef DTENSOR_RULES_WITH_CUDA
@@ -6,4 +6,6 @@ PYBIND11_MODULE(_C, m) {
 #else
   m.attr("with_cuda") = false;
 #endif
+  dtensor_rules::bind_rules(m);
+  dtensor_rules::bind_calls(m);
 }

@@ -80,9 +80,8 @@ class Binder {
     }
     if (indexed && index) {
       const auto position = static_cast<int64_t>(*indexed);
-      const bool after_ellipsis =
-          std::any_of(pattern.dims.begin(), pattern.dims.begin() + position,
-                      [](const Dim& dim) { return dim.is_ellipsis(); });
+      const bool after_ellipsis = std::any_of(pattern.dims.begin(), pattern.dims.begin() + position,
+                                              [](const Dim& dim) { return dim.is_ellipsis(); });
       const int64_t first = pattern.ellipses() == 2 ? *index - (position - 1) : spare;
       if (first < 0 || first > spare || *index != position + (after_ellipsis ? first - 1 : 0)) {
         const std::string& name = pattern.dims[*indexed].index_argument.value_or(Name{}).text;
@@ -202,7 +201,8 @@ class Binder {
     while (learn_from_dims(/*groups=*/false, /*ones=*/false) || learn_from_dims(true, false) ||
            learn_from_dims(false, true) || learn_from_dims(true, true)) {
     }
-    for_each_dim([&](Operand& operand, size_t dim, const Size& size) { settle(operand, dim, size); });
+    for_each_dim(
+        [&](Operand& operand, size_t dim, const Size& size) { settle(operand, dim, size); });
   }
 
   void bind_size_argument(const FactorClause& clause) {

@@ -16,7 +16,7 @@ struct TensorArgument {
   std::string name;
   int index = kNotInList;  // in its list argument
   int list_length = 0;
-  Shape shape;             // global
+  Shape shape;  // global
   int64_t item_bytes = 0;
   Layout layout;
   bool mutated = false;
@@ -33,7 +33,7 @@ enum class ResultKind : uint8_t { kTensor, kList, kUnknown };
 // All that a plan may depend on. Every rank knows the same Call, so every rank makes the same plan.
 struct Call {
   Mesh mesh;
-  std::vector<TensorArgument> tensors;  // None is left out
+  std::vector<TensorArgument> tensors;   // None is left out
   std::map<std::string, Size> integers;  // that the rule names; None is left out
   std::vector<ResultKind> results;
   std::string whole_because;  // if not empty, why nothing may be split

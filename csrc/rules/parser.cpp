@@ -100,8 +100,9 @@ class Parser {
       }
     }
     if (peek().text != "[") {
-      unexpected("'['", "A result has no name: write [m n], or put one of sum, mean, max, min "
-                        "and same in front.");
+      unexpected("'['",
+                 "A result has no name: write [m n], or put one of sum, mean, max, min "
+                 "and same in front.");
     }
     dims(pattern);
     return pattern;
@@ -120,7 +121,8 @@ class Parser {
     if (accept("(")) {
       do {
         Part& part = add(dim.parts, kMaxDims, "parts in a group", peek().at);
-        part = peek().kind == Token::Kind::kInteger ? constant() : atom("a factor, a number or ')'");
+        part =
+            peek().kind == Token::Kind::kInteger ? constant() : atom("a factor, a number or ')'");
         accept(",");
       } while (!accept(")"));
     } else if (peek().kind == Token::Kind::kInteger) {

@@ -212,9 +212,8 @@ std::vector<FactorShare> Plan::shares(const Coordinate& coordinate) const {
 }
 
 bool Plan::runs_collective() const {
-  return std::ranges::any_of(splits_[0].cuts, [&](const Cut& cut) {
-    return problems_[0].factors[cut.dim].collective;
-  });
+  return std::ranges::any_of(
+      splits_[0].cuts, [&](const Cut& cut) { return problems_[0].factors[cut.dim].collective; });
 }
 
 }  // namespace dtensor_rules

@@ -41,10 +41,10 @@ struct Factor {
   std::optional<Size> size;
   std::string whole_because;  // if not empty, why no mesh dim may split it
   bool collective = false;
-  bool summed = false;      // splitting it leaves some result as a sum
-  bool contiguous = false;  // a rank's part must be one range, since its offset is used
-  bool packed = false;      // it is not the outermost part of some dim
-  bool only_even = false;   // it shares a result's dim with a part of unknown size
+  bool summed = false;       // splitting it leaves some result as a sum
+  bool contiguous = false;   // a rank's part must be one range, since its offset is used
+  bool packed = false;       // it is not the outermost part of some dim
+  bool only_even = false;    // it shares a result's dim with a part of unknown size
   std::vector<Size> blocks;  // elements per step of the factor, where that is not 1
 };
 

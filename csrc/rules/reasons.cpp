@@ -97,8 +97,9 @@ std::string Plan::reason(size_t tensor, int mesh_dim) const {
     return why_reduced(problem, call_.mesh, split, mesh_dim, seat);
   }
   const BoundDim& dim = operand.dims[cut->dim];
-  std::string text = concat("dim ", cut->dim, dim.broadcasts == kNoFactor ? " is " : " broadcasts as ",
-                            to_string(*rule_, *dim.written));
+  std::string text =
+      concat("dim ", cut->dim, dim.broadcasts == kNoFactor ? " is " : " broadcasts as ",
+             to_string(*rule_, *dim.written));
   const size_t bare = text.size();
   for (const Extent& extent : dim.extents) {
     if (extent.factor == kNoFactor) {

@@ -23,11 +23,13 @@ void note_position(Factor& factor, const BoundDim& dim, size_t position, bool is
       continue;
     }
     if (!size) {
-      const auto unknown = std::ranges::count_if(dim.extents, [](const auto& e) { return !e.size; });
+      const auto unknown =
+          std::ranges::count_if(dim.extents, [](const auto& e) { return !e.size; });
       factor.only_even = true;
       factor.packed = factor.packed || i < position;
       if (!is_result || unknown > 1) {
-        close(factor.whole_because, "the sizes do not tell where ", factor.name, " lies in its dim");
+        close(factor.whole_because, "the sizes do not tell where ", factor.name,
+              " lies in its dim");
       }
     } else if (!(*size > 0)) {
       close(factor.whole_because, factor.name, " is part of an empty dim");
@@ -55,7 +57,8 @@ void note_dims(std::vector<Factor>& factors, const BoundPattern& bound, bool is_
         close(factor.whole_because, factor.name, " stands twice in one tensor");
       }
       if (bound.shared) {
-        close(factor.whole_because, "under zip, ", factor.name, " is in a tensor outside the lists");
+        close(factor.whole_because, "under zip, ", factor.name,
+              " is in a tensor outside the lists");
       }
       seen.push_back(index);
       note_position(factor, dim, position, is_result);
@@ -66,7 +69,8 @@ void note_dims(std::vector<Factor>& factors, const BoundPattern& bound, bool is_
 void note_clauses(const Rule& rule, const Call& call, std::vector<Factor>& factors) {
   for (size_t i = 0; i < factors.size(); ++i) {
     Factor& factor = factors[i];
-    factor.collective = contains(rule.collective, i < rule.factors.size() ? factor.name : kEllipsis);
+    factor.collective =
+        contains(rule.collective, i < rule.factors.size() ? factor.name : kEllipsis);
     factor.contiguous = factor.collective;
     if (factor.collective && rule.zip) {
       close(factor.whole_because, "under zip, no collective factor is split");
@@ -111,7 +115,8 @@ void note_absence(const Rule& rule, const Call& call, Problem& problem, int inde
       close(factor.whole_because, operand.tensor->label(), " is mutated and lacks ", factor.name);
     }
     if (operand.once && operand.shared && factor.summed) {
-      close(factor.whole_because, "under zip, ", operand.tensor->label(), " serves all the tensors");
+      close(factor.whole_because, "under zip, ", operand.tensor->label(),
+            " serves all the tensors");
     }
   }
 }

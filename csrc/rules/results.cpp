@@ -40,7 +40,8 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
     Extent* unknown = nullptr;
     for (Extent& extent : result.dims[dim].extents) {
       if (extent.size) {
-        known = known * local_length(*extent.size, extent.factor, split.cuts, call_.mesh, coordinate);
+        known =
+            known * local_length(*extent.size, extent.factor, split.cuts, call_.mesh, coordinate);
       } else {
         unknown = &extent;
       }
@@ -89,7 +90,8 @@ ResultPlace Plan::result(size_t index, int element, const Shape* local_shape,
     const ResultPlace other = result_of(problem, index, local_shape, coordinate);
     const auto is_linear = [](Choice choice) { return choice.kind == Choice::Kind::kLinear; };
     if (!other.layout.cuts.empty() || std::ranges::any_of(splits_[problem].choices, is_linear)) {
-      throw ShardingError(concat("result ", index, " is one tensor for all the lists, which were "
+      throw ShardingError(concat("result ", index,
+                                 " is one tensor for all the lists, which were "
                                  "divided one by one. Write _ for its dims, and drop linear."));
     }
     place.divided |= other.divided;

@@ -17,9 +17,10 @@ std::vector<Choice> open_choices(const Problem& problem, const Costs& costs, int
 
 // The cheapest split that meets `demands`, one per mesh dim. There is one unless some are kSplit.
 //
-// This is branch and bound over the mesh dims, with a fixed budget of candidates. A split that moves
-// nothing is always found. Otherwise the answer is the optimum when the budget lasts, as it does on
-// small meshes, and a local optimum when it does not. It is the same on every rank either way.
+// This is branch and bound over the mesh dims, with a fixed budget of candidates. A split that
+// moves nothing is always found. Otherwise the answer is the optimum when the budget lasts, as it
+// does on small meshes, and a local optimum when it does not. It is the same on every rank either
+// way.
 std::optional<Split> find_split(const Problem& problem, const Mesh& mesh,
                                 const std::vector<Demand>& demands);
 

@@ -73,7 +73,8 @@ void check_result(const Rule& rule, size_t index, size_t ellipses) {
       const std::string& name = rule.factors[part.factor];
       if (std::ranges::none_of(rule.operands, [&](const auto& p) { return p.has(part.factor); }) &&
           std::ranges::none_of(rule.sizes, [&](const auto& c) { return c.factor.text == name; })) {
-        fail(rule, part.at, concat("result ", index, " has the factor ", name, ", but no operand does"),
+        fail(rule, part.at,
+             concat("result ", index, " has the factor ", name, ", but no operand does"),
              concat("Write _ for a size that the kernel picks, or bind it: n = size(", name, ")."));
       }
     }
@@ -85,8 +86,8 @@ void check_result(const Rule& rule, size_t index, size_t ellipses) {
     if (!contains(rule.collective, name)) {
       fail(rule, result.argument.at,
            concat("result ", index, " lacks ", what, name, ", so it must say how ranks combine it"),
-           concat("Write sum", to_string(rule, result), " (or mean, max, min, same), or keep ", name,
-                  " whole by writing _ for it."));
+           concat("Write sum", to_string(rule, result), " (or mean, max, min, same), or keep ",
+                  name, " whole by writing _ for it."));
     }
   };
   for (int factor = 0; std::cmp_less(factor, rule.factors.size()); ++factor) {

@@ -1,0 +1,74 @@
+"""What a DTensor is made of."""
+
+import copy
+from typing import Any
+
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec as Spec
+from torch.distributed.tensor._dtensor_spec import TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+
+__all__ = ["Spec", "StridedShard"]
+
+
+def local_of(tensor: DTensor) -> torch.Tensor:
+    """The shard, with its data in place: a raw kernel cannot wait for a collective."""
+    return settled(tensor._local_tensor)
+
+
+def settled(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def spec_of(tensor: DTensor) -> Spec:
+    return tensor._spec
+
+
+def make_dtensor(local: torch.Tensor, spec: Spec) -> DTensor:
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+
+
+def bare_spec(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Spec:
+    return Spec(mesh, placements)
+
+
+def without_meta(spec: Spec) -> Spec:
+    bare = copy.copy(spec)
+    bare.tensor_meta = None
+    return bare
+
+
+def with_meta(bare: Spec, shape: Any, stride: Any, dtype: torch.dtype) -> Spec:
+    # Spec's constructor costs more than planning does.
+    spec = object.__new__(Spec)
+    meta = TensorMeta(torch.Size(shape), tuple(stride), dtype)
+    spec.__dict__.update(bare.__dict__, tensor_meta=meta, _hash=None)
+    return spec
+
+
+def shard_order(spec: Spec) -> Any:
+    """Pairs of a tensor dim and its mesh dims, outermost first, if the spec states them."""
+    return spec.shard_order
+
+
+def strides_mean_order(spec: Spec) -> bool:
+    """Whether a _StridedShard may stand for an order of plain shards."""
+    return getattr(spec, "use_strided_shard_as_shard_order", True) is not False
+
+
+def allows_plain_tensors() -> bool:
+    return torch._C._get_dtensor_allow_implicit_replication()
+
+
+def reduce_foreign(
+    placement: Any, local: torch.Tensor, mesh: DeviceMesh, mesh_dim: int
+) -> torch.Tensor:
+    """Reduces a Partial that is more than a reduce op, such as an embedding's masked one."""
+    return settled(placement._reduce_value(local, mesh, mesh_dim))
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

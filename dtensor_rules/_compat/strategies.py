@@ -1,0 +1,59 @@
+"""DTensor's tables of sharding strategies."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._op_schema import (
+    OpSchema,
+    OpSpec,
+    OpStrategy,
+    RuntimeSchemaInfo,
+    TupleStrategy,
+)
+from torch.distributed.tensor._ops.utils import generate_redistribute_costs
+
+from dtensor_rules._compat.dtensor import Spec
+from dtensor_rules._compat.operators import OpOverload
+
+# The specs of the tensor arguments, in order, and of the results.
+Option = tuple[Sequence[Spec], Sequence[Spec | None]]
+
+
+def _convert(schema: OpSchema, options: Callable[..., Iterable[Option]]) -> OpStrategy:
+    sources: list[OpStrategy] = []
+
+    def to_spec(value: Any) -> Any:
+        if isinstance(value, OpStrategy):
+            sources.append(value)
+            return value.strategies[0].output_spec
+        items = value.children if isinstance(value, TupleStrategy) else value
+        return [to_spec(item) for item in items] if isinstance(items, list | tuple) else value
+
+    args = [to_spec(value) for value in schema.args_schema]
+    kwargs = {name: to_spec(value) for name, value in schema.kwargs_schema.items()}
+    return OpStrategy(
+        [
+            OpSpec(
+                output_specs=(results[0] if len(results) == 1 else tuple(results) or None),
+                input_specs=tuple(inputs),
+                redistribute_cost=list(map(generate_redistribute_costs, sources, inputs)),
+            )
+            for inputs, results in options(args, kwargs)
+        ]
+    )
+
+
+def set_strategy(
+    op: OpOverload,
+    options: Callable[..., Iterable[Option]],
+    first_static: int,
+    static_keywords: list[str],
+) -> None:
+    """`options(args, kwargs)` gets the arguments with a Spec in place of each DTensor."""
+    propagator: Any = DTensor._op_dispatcher.sharding_propagator
+    replaced = op in propagator.op_strategy_funcs
+    info = RuntimeSchemaInfo(first_static, static_keywords, needs_pytree=True)
+    propagator.register_op_strategy(op, lambda schema: _convert(schema, options), info)
+    if replaced:
+        propagator.propagate_op_sharding.cache_clear()

@@ -1,0 +1,34 @@
+"""Arithmetic on sizes that torch.compile leaves open, for Python and for the rule engine."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+# In the order of Symbol::Operation and Symbol::Relation.
+_OPERATIONS = (
+    *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod),
+    *(torch.sym_min, torch.sym_max),
+)
+_RELATIONS = (operator.eq, operator.ne, operator.gt)
+
+
+def holds(condition: Any) -> bool:
+    """Guards on a symbolic condition. One that depends on data counts as false."""
+    return condition if isinstance(condition, bool) else guard_or_false(condition)
+
+
+def apply(operation: int, a: Any, b: Any) -> Any:
+    return _OPERATIONS[operation](a, b)
+
+
+def compare(relation: int, a: Any, b: Any) -> bool:
+    return holds(_RELATIONS[relation](a, b))
+
+
+def example(size: Any) -> int | None:
+    """The value in the call being traced, without a guard."""
+    if isinstance(size, int):
+        return size
+    return int(size.node.hint) if size.node.has_hint() else None

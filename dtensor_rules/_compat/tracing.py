@@ -1,0 +1,46 @@
+"""Living with torch.compile."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["tree_leaves"]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def hidden_from_dynamo(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`torch.compiler.disable` for code that C++ calls, without importing Dynamo.
+
+    After a graph break, Dynamo would otherwise try to compile each Python frame below the op.
+    """
+
+    @functools.wraps(function)
+    def hidden(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        prior = set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_eval_frame(prior)
+
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(hidden.__code__, skip)
+    return hidden
+
+
+def forget_compiled_graphs() -> None:
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()

@@ -1,0 +1,224 @@
+"""A rule held against the signature that it is for."""
+
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from dtensor_rules import _C
+from dtensor_rules._errors import RuleError
+from dtensor_rules._schema import suggest
+from dtensor_rules.sharding._rule import Rule, RuleFunction, parsed
+from dtensor_rules.sharding._signature import Parameter, Signature
+
+_TENSOR_ROLES = ("operand", "plain", "once", "linear")
+_RESULT_KINDS = {"tensors": _C.ResultKind.list}
+
+
+@dataclass(frozen=True)
+class IntArgument:
+    role: str  # "index", "size" or "offset"
+    name: str  # in the rule
+    parameter: Parameter
+    factor: str
+
+
+class CheckedRule:
+    """Raises RuleError where the rule and the signature disagree."""
+
+    def __init__(self, text: str | Rule, signature: Signature, has_collective: bool) -> None:
+        self._signature = signature
+        try:
+            self.rule = Rule(text)
+            self.parsed = parsed(self.rule)
+            self.parsed.require_known_sizes()
+        except RuleError as error:
+            raise RuleError(f"{signature.name}: {error}") from None
+        self.names: dict[str, str] = {}  # the rule's name for each parameter that it mentions
+        self.roles: dict[str, list[Parameter]] = {role: [] for role in _TENSOR_ROLES}
+        self.integers: list[IntArgument] = []
+        for role, name, at, factor in self.parsed.mentions:
+            self._take_mention(role, name, at, factor)
+        self.plain = {parameter.name for parameter in self.roles["plain"]}
+        self.rewritten = [argument for argument in self.integers if argument.role != "index"]
+
+        self.combines = [combine for combine, _ in self.parsed.results]
+        self.result_kinds = [_C.ResultKind.unknown] * len(self.combines)
+        self.result_indices: list[int | None] = []  # the rule's result for each of an op's
+        self.whole_because = ""
+        if signature.returns is not None:
+            self._match_returns()
+        self._check_collective(has_collective)
+
+    def _fail(self, at: int, problem: str, fix: str) -> NoReturn:
+        raise RuleError(f"{self._signature.name}: {self.parsed.point_at(at, problem, fix)}")
+
+    def _take_mention(self, role: str, name: str, at: int, factor: str) -> None:
+        parameter = self._signature.find(name)
+        if parameter is None:
+            self._fail(at, f"there is no argument {name}", _name_one(name, self._signature))
+        if self.names.setdefault(parameter.name, name) != name:
+            other = self.names[parameter.name]
+            self._fail(at, f"{name} and {other} are the same argument", "Use one name for it.")
+        found = f"{name} is of type {parameter.type_text}"
+        if role in _TENSOR_ROLES:
+            if parameter.kind not in ("tensor", "tensors", "unknown"):
+                fix = "Leave it out. If it changes the rule, pass a function that returns the rule."
+                self._fail(at, f"{found}, not a tensor", fix)
+            self.roles[role].append(parameter)
+        elif parameter.kind in ("int", "unknown"):
+            self.integers.append(IntArgument(role, name, parameter, factor))
+        else:
+            use = "@" if role == "index" else role
+            fix = "Name an int argument, or pass a function that returns the rule."
+            self._fail(at, f"{found}, but {use} needs an int", fix)
+
+    def _match_returns(self) -> None:
+        """The rule lists either all that the op returns, or just the tensors."""
+        returns = self._signature.returns or ()
+        listed = list(range(len(returns)))
+        if len(self.combines) != len(returns):
+            listed = [i for i in listed if returns[i].kind in ("tensor", "tensors")]
+        if len(self.combines) != len(listed):
+            starts = [at for _, at in self.parsed.results]
+            self._fail(
+                starts[len(returns)] if len(starts) > len(returns) else self.parsed.length,
+                f"the op returns {_results(len(returns))}, but the rule has {len(starts)}",
+                "Write one [...] after the arrow for each result; a list of tensors is one result.",
+            )
+        self.result_kinds = [
+            _RESULT_KINDS.get(returns[i].kind, _C.ResultKind.tensor) for i in listed
+        ]
+        for i, result in enumerate(returns):
+            index = listed.index(i) if i in listed else None
+            self.result_indices.append(index)
+            if result.kind not in ("tensor", "tensors") and not self.is_same(index):
+                self.whole_because = not_a_tensor(i)
+
+    def is_same(self, index: int | None) -> bool:
+        return index is not None and self.combines[index] == "same"
+
+    def _check_collective(self, has_collective: bool) -> None:
+        factors = self.parsed.collective
+        if factors and not has_collective:
+            name, at = factors[0]
+            self._fail(
+                at,
+                f"no function is given for when {name} is split",
+                "Pass collective=fn, where fn(shard, *args) returns the finished results.",
+            )
+
+    def name_for(self, parameter: str) -> str:
+        return self.names.get(parameter, parameter)
+
+
+def not_a_tensor(index: int) -> str:
+    return f"result {index} is not a tensor and may depend on the shard"
+
+
+def _results(count: int) -> str:
+    return f"{count} result" + ("" if count == 1 else "s")
+
+
+def _name_one(name: str, signature: Signature) -> str:
+    known = ", ".join(signature.parameters)
+    by_position = "_0, _1, ... name them by position."
+    return f"{suggest(name, signature.parameters)}The arguments are ({known}); {by_position}"
+
+
+@dataclass(frozen=True)
+class TensorFacts:
+    """All that a rule function sees of a tensor: what every rank knows alike."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+
+def _facts(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        items = [_facts(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if hasattr(value, "shape") and isinstance(getattr(value, "dtype", None), torch.dtype):
+        return TensorFacts(value.shape, value.dtype)
+    return value
+
+
+class RuleSource:
+    """A rule, or a function that picks one for each call."""
+
+    def __init__(
+        self, rule: str | Rule | RuleFunction, signature: Signature, has_collective: bool
+    ) -> None:
+        self._signature = signature
+        self._check = functools.lru_cache(256)(
+            functools.partial(CheckedRule, signature=signature, has_collective=has_collective)
+        )
+        self._picks: list[tuple[inspect.Parameter, Parameter]] = []
+        self.given: Rule | RuleFunction
+        if callable(rule):
+            self.given = rule
+            self._fixed = None
+            self._picks = [(p, self._pick(p)) for p in inspect.signature(rule).parameters.values()]
+            # Which arguments its rules put after @ or in size() shows only in calls.
+            self.keyed = [parameter for _, parameter in self._picks]
+        else:
+            self._fixed = CheckedRule(rule, signature, has_collective)
+            self.given = self._fixed.rule
+            self.keyed = keyed_by(self._fixed)
+            if has_collective and not self._fixed.parsed.collective:
+                raise RuleError(
+                    f"{signature.name}: collective= is given, but the rule never calls for it. "
+                    "End the rule with '; collective v', where v is the factor that it handles."
+                )
+
+    def _pick(self, wanted: inspect.Parameter) -> Parameter:
+        name = self._signature.name
+        if wanted.kind in (wanted.VAR_POSITIONAL, wanted.VAR_KEYWORD):
+            raise RuleError(
+                f"{name}: the rule function takes {wanted}. "
+                "Name just the arguments that it needs, as in lambda dim, keepdim: ..."
+            )
+        found = self._signature.find(wanted.name)
+        if found is not None:
+            return found
+        if wanted.default is not wanted.empty:
+            return Parameter(wanted.name, default=wanted.default)
+        raise RuleError(
+            f"{name}: the rule function takes {wanted.name}, but there is no such argument. "
+            + _name_one(wanted.name, self._signature)
+        )
+
+    def for_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CheckedRule:
+        if self._fixed is not None:
+            return self._fixed
+        assert callable(self.given)
+        values = {
+            wanted: _facts(self._signature.value(parameter, args, kwargs))
+            for wanted, parameter in ((w.name, p) for w, p in self._picks)
+        }
+        leading = [values.pop(w.name) for w, _ in self._picks if w.kind is w.POSITIONAL_ONLY]
+        text = self.given(*leading, **values)
+        if not isinstance(text, str | Rule):
+            raise RuleError(
+                f"{self._signature.name}: the rule function returned {text!r}. "
+                "It must return the text of a rule for every call."
+            )
+        return self._check(text)
+
+
+def keyed_by(rule: CheckedRule) -> list[Parameter]:
+    """The arguments, other than tensors, whose values a plan depends on."""
+    return [argument.parameter for argument in rule.integers if argument.role != "offset"]
