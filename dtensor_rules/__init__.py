@@ -1,3 +1,31 @@
 """One-line DTensor sharding rules for custom PyTorch ops."""
 
-from dtensor_rules import _C, nn, ops  # noqa: F401
+from dtensor_rules import nn, ops
+from dtensor_rules._errors import LoadError, RuleError, RuleViolation, ShardingError
+from dtensor_rules.sharding import (
+    Explanation,
+    Rule,
+    ShardContext,
+    explain,
+    register,
+    rules,
+    strict,
+    wrap,
+)
+
+__all__ = [
+    "Explanation",
+    "LoadError",
+    "Rule",
+    "RuleError",
+    "RuleViolation",
+    "ShardContext",
+    "ShardingError",
+    "explain",
+    "nn",
+    "ops",
+    "register",
+    "rules",
+    "strict",
+    "wrap",
+]

@@ -134,22 +134,39 @@ bool remember(PyObject* results, PyObject* wrapped, const Reading& call, Memo& m
   return std::ranges::count(call.operands, wrapped) <= 1;
 }
 
-// The sum of the locals' versions, which only ever grow.
-int64_t total_version(const Reading& call) {
-  int64_t total = 0;
+using Versions = c10::SmallVector<int64_t, 8>;
+
+Versions versions_of(const Reading& call) {
+  Versions versions;
   for (const py::object& local : call.locals) {
     const at::Tensor& tensor = THPVariable_Unpack(local.ptr());
-    total += tensor.is_inference() ? 0 : tensor._version();
+    versions.push_back(tensor.is_inference() ? 0 : tensor._version());
   }
-  return total;
+  return versions;
+}
+
+// The positions of the operands that were written to since their versions were `before`.
+std::vector<size_t> changed_since(const Versions& before, const Reading& call) {
+  std::vector<size_t> changed;
+  const Versions after = before.empty() ? Versions() : versions_of(call);
+  for (size_t i = 0; i < after.size(); ++i) {
+    if (before[i] != after[i]) {
+      changed.push_back(i);
+    }
+  }
+  return changed;
 }
 
 class Calls {
  public:
-  Calls(std::vector<Py_ssize_t> keyed_positions, py::frozenset keyed_names, bool above_autograd)
-      : keyed_positions_(std::move(keyed_positions)),
-        keyed_names_(std::move(keyed_names)),
-        above_autograd_(above_autograd) {}
+  explicit Calls(bool above_autograd) : above_autograd_(above_autograd) {}
+
+  // Says which arguments' values a route depends on. It depends on the types of all.
+  void key_by(std::vector<Py_ssize_t> positions, py::frozenset names) {
+    keyed_positions_ = std::move(positions);
+    keyed_names_ = std::move(names);
+    clear();
+  }
 
   // Keeps neither `owner` nor `kernel`, so it is in no cycle that Python cannot collect.
   py::object run(py::handle owner, py::handle kernel, PyObject* args, PyObject* kwargs) {
@@ -178,12 +195,12 @@ class Calls {
     if (!route->direct || !call.ordinary || dtensors->observed) {
       return attribute(owner, run_name_)(route->object, py::handle(args), keywords());
     }
-    const int64_t version = above_autograd_ ? total_version(call) : 0;
+    const Versions versions = above_autograd_ ? versions_of(call) : Versions();
     const py::object results = run_kernel(kernel, call, args, kwargs);
-    const bool mutated = above_autograd_ && total_version(call) != version;
+    const std::vector<size_t> mutated = changed_since(versions, call);
     CacheKey signature;
     signature.reserve(16);
-    const bool signable = sign(results.ptr(), signature) && !mutated;
+    const bool signable = sign(results.ptr(), signature) && mutated.empty();
     if (const auto memo = route->memo; signable && memo && memo->signature == signature) {
       size_t next = 0;
       return rewrap(results.ptr(), call, *memo, next);
@@ -321,7 +338,7 @@ class Calls {
   }
 
   std::vector<Py_ssize_t> keyed_positions_;
-  py::frozenset keyed_names_;
+  py::frozenset keyed_names_{py::tuple()};
   bool above_autograd_;
   py::object run_name_ = interned("run");
   py::dict constants_;
@@ -329,6 +346,16 @@ class Calls {
   size_t generation_ = 0;
   LruCache<std::shared_ptr<Route>> routes_{kMaxRoutes, kMaxKeyWords};
 };
+
+// An op's entry for DTensors. `kernel` calls `known`, and dangles once that op is defined anew.
+py::object dispatch(Calls& calls, py::handle owner, py::handle kernel, py::handle known,
+                    py::handle /*cls*/, py::handle op, py::handle /*types*/, const py::tuple& args,
+                    py::handle kwargs) {
+  if (!op.is(known)) {
+    return owner.attr("run_redefined")(args, kwargs);
+  }
+  return calls.run(owner, kernel, args.ptr(), kwargs.ptr());
+}
 
 // `tensor` without its history, counting its versions together with `twin`. Autograd then notices
 // when a shard that it saved is changed through the DTensor, or the other way round.
@@ -362,17 +389,14 @@ void bind_calls(py::module_& m) {
   m.def("detach_as", &detach_as);
   m.def("count_versions_with", &count_versions_with);
   py::class_<Calls>(m, "Calls")
-      .def(py::init<std::vector<Py_ssize_t>, py::frozenset, bool>())
+      .def(py::init<bool>())
+      .def("key_by", &Calls::key_by)
       .def(
           "call",
           [](Calls& calls, py::handle owner, py::handle kernel, const py::tuple& args,
              const py::dict& kwargs) { return calls.run(owner, kernel, args.ptr(), kwargs.ptr()); })
-      .def(
-          "dispatch",
-          [](Calls& calls, py::handle owner, py::handle kernel, py::handle /*cls*/,
-             py::handle /*op*/, py::handle /*types*/, const py::tuple& args,
-             py::handle kwargs) { return calls.run(owner, kernel, args.ptr(), kwargs.ptr()); },
-          py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg() = py::none())
+      .def("dispatch", &dispatch, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg(), py::arg() = py::none())
       .def("clear", &Calls::clear)
       .def("__len__", &Calls::size);
 }

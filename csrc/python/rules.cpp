@@ -68,6 +68,7 @@ void bind_notation(py::module_& m) {
       .def("point_at", [](const Rule& rule, size_t at, std::string_view problem,
                           std::string_view fix) { return point_at(rule.source, at, problem, fix); })
       .def_readonly("zip", &Rule::zip)
+      .def_property_readonly("length", [](const Rule& rule) { return rule.source.size(); })
       .def_property_readonly("mentions", &mentions)
       .def_property_readonly("results",
                              [](const Rule& rule) {

@@ -19,6 +19,10 @@ def local_of(tensor: DTensor) -> torch.Tensor:
     return settled(tensor._local_tensor)
 
 
+def raw_local_of(tensor: DTensor) -> torch.Tensor:
+    return tensor._local_tensor
+
+
 def settled(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
@@ -57,6 +61,14 @@ def shard_order(spec: Spec) -> Any:
 def strides_mean_order(spec: Spec) -> bool:
     """Whether a _StridedShard may stand for an order of plain shards."""
     return getattr(spec, "use_strided_shard_as_shard_order", True) is not False
+
+
+def is_told_by_placements(spec: Spec) -> bool:
+    """Whether a spec made from the mesh and the placements alone would mean the same."""
+    plain = Spec(spec.mesh, spec.placements)
+    return shard_order(plain) == shard_order(spec) and (
+        strides_mean_order(plain) == strides_mean_order(spec)
+    )
 
 
 def allows_plain_tensors() -> bool:

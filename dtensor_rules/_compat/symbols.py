@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import torch
+from torch._prims_common import is_contiguous_or_false
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 # In the order of Symbol::Operation and Symbol::Relation.
@@ -32,3 +33,18 @@ def example(size: Any) -> int | None:
     if isinstance(size, int):
         return size
     return int(size.node.hint) if size.node.has_hint() else None
+
+
+def at_least_one(size: Any) -> Any:
+    return (size or 1) if isinstance(size, int) else torch.sym_max(size, 1)
+
+
+def ratio(share: Any, total: Any) -> Any:
+    """Where an empty dim is averaged over, each rank's mean is NaN already."""
+    return share / at_least_one(total)
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    if type(tensor) is torch.Tensor:
+        return tensor.is_contiguous()
+    return is_contiguous_or_false(tensor)

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from dtensor_rules import _C
-from dtensor_rules._compat import dtensor
+from dtensor_rules._compat import dtensor, symbols
 from dtensor_rules._compat.dtensor import Spec, StridedShard
 from dtensor_rules._errors import ShardingError
 
@@ -89,6 +90,8 @@ def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
 class Ranks:
     """A mesh, as this rank sees it."""
 
+    replicated = _C.Layout([], [])
+
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh = mesh
         self.shape = list(mesh.shape)
@@ -97,7 +100,6 @@ class Ranks:
         self.inside = coordinate is not None
         # A rank outside the mesh works out shapes as the first rank would.
         self.coordinate = list(coordinate or [0] * mesh.ndim)
-        self.replicated = _C.Layout([], [])
         self.distributions: dict[Any, Distribution] = {}
         self._specs: dict[_C.Layout, Spec] = {}
 
@@ -108,6 +110,28 @@ class Ranks:
             _remember(self._specs, layout, spec)
         return spec
 
+    def find_moves(
+        self, shape: Sequence[int], dtype: torch.dtype, source: _C.Layout, target: _C.Layout
+    ) -> list[_C.Move]:
+        return _C.find_moves(shape, dtype.itemsize, source, target, self.shape, self.coordinate)
+
+
+def _strides(shape: Sequence[int], local: torch.Tensor) -> list[int]:
+    """Strides for the global shape that order and broadcast its dims as the shard's do."""
+    order: Sequence[int] = range(len(shape) - 1, -1, -1)
+    if not symbols.is_contiguous(local):
+        found = [symbols.example(stride) for stride in local.stride()]
+        order = sorted((dim for dim in order if found[dim] != 0), key=lambda dim: found[dim] or 1)
+    strides, step = [0] * len(shape), 1
+    for dim in order:
+        strides[dim] = step
+        step = step * symbols.at_least_one(shape[dim])
+    return strides
+
+
+def spec_for(bare: Spec, shape: Sequence[int], local: torch.Tensor) -> Spec:
+    return dtensor.with_meta(bare, shape, _strides(shape, local), local.dtype)
+
 
 class Distribution:
     """How a DTensor lies on its mesh. The warm path knows it by its number."""
@@ -116,6 +140,8 @@ class Distribution:
         self.number = next(_numbers)
         self.ranks = ranks
         self.bare_spec = dtensor.without_meta(spec)
+        # Results may take this spec. Compiled graphs forget anything else about one.
+        self.usual = dtensor.is_told_by_placements(spec)
         self.layout = layout_of(
             spec.placements,
             ranks.shape,
@@ -136,7 +162,7 @@ def ranks_of(mesh: DeviceMesh) -> Ranks:
     return ranks
 
 
-def _identify(spec: Spec) -> Distribution:
+def identify(spec: Spec) -> Distribution:
     ranks = ranks_of(spec.mesh)
     key = (spec.placements, dtensor.shard_order(spec), dtensor.strides_mean_order(spec))
     try:
@@ -149,4 +175,4 @@ def _identify(spec: Spec) -> Distribution:
     return found
 
 
-_C.use_dtensor(DTensor, _identify)
+_C.use_dtensor(DTensor, identify)

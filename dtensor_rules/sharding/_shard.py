@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dtensor_rules import _C
+from dtensor_rules._compat.autograd import in_autograd_function
 from dtensor_rules._errors import ShardingError
 from dtensor_rules._schema import suggest
 from dtensor_rules.sharding import _exchange
@@ -60,6 +61,7 @@ class ShardContext:
         self._name = name
         self._ranks = ranks
         self._differentiable = differentiable
+        self._own_backward = 0  # a bit for each mesh dim along which an autograd.Function has sent
         self._shares: dict[str, list[_C.FactorShare]] = {"...": []}
         for share in shares:
             self._shares.setdefault(share.name.partition("[")[0], []).append(share)
@@ -77,7 +79,9 @@ class ShardContext:
             )
         return factor
 
-    def _records(self, t: torch.Tensor) -> bool:
+    def _records(self, t: torch.Tensor, factor: str) -> bool:
+        if self._differentiable and in_autograd_function():
+            self._own_backward |= sum(1 << dim for dim in self._mesh_dims[self._known(factor)])
         return self._differentiable and t.requires_grad and torch.is_grad_enabled()
 
     def is_split(self, factor: str) -> bool:
@@ -102,7 +106,7 @@ class ShardContext:
             raise ShardingError(
                 f"{self._name}: shard.all_reduce got op={op!r}. Use {', '.join(_REDUCE_OPS)}."
             )
-        reduce = _AllReduce.apply if self._records(t) else _exchange.all_reduce
+        reduce = _AllReduce.apply if self._records(t, factor) else _exchange.all_reduce
         for mesh_dim in self._mesh_dims[self._known(factor)]:
             t = reduce(t, op, self._ranks, mesh_dim)
         return t
@@ -112,8 +116,16 @@ class ShardContext:
 
         ``t`` must have the same shape on all of them, though their shards may differ in size.
         """
-        gather = _AllGather.apply if self._records(t) else _exchange.all_gather
+        gather = _AllGather.apply if self._records(t, factor) else _exchange.all_gather
         t = t[None]
         for mesh_dim in reversed(self._mesh_dims[self._known(factor)]):
             t = gather(t, self._ranks, mesh_dim).flatten(0, 1)
         return t
+
+
+def own_backward(shard: ShardContext | None) -> int:
+    """The mesh dims along which the function brings its own backward, as bits.
+
+    Such a backward expects the whole gradient of a result that the ranks share.
+    """
+    return 0 if shard is None else shard._own_backward
