@@ -1,6 +1,6 @@
 """One-line DTensor sharding rules for custom PyTorch ops."""
 
-from dtensor_rules import nn, ops
+from dtensor_rules import _C, nn, ops  # noqa: F401  (_C defines the ops)
 from dtensor_rules._errors import LoadError, RuleError, RuleViolation, ShardingError
 from dtensor_rules.sharding import (
     Explanation,

@@ -60,7 +60,5 @@ def resolve_op(op: object) -> OpOverload:
         op = getattr(op, overloads[0] if len(overloads) == 1 else "default")
     if not isinstance(op, OpOverload):
         fix = "For a function, use dtensor_rules.wrap." if callable(op) else "Pass one of those."
-        raise RuleError(
-            f"{op!r} is not an op, its name, or a torch.library.custom_op. {fix}"
-        )
+        raise RuleError(f"{op!r} is not an op, its name, or a torch.library.custom_op. {fix}")
     return op

@@ -81,7 +81,9 @@ def join(stacked: torch.Tensor, length: int, cut: _C.Cut) -> torch.Tensor:
         chunks = []
         for rank, part in enumerate(parts):
             share = _C.chunk_length(piece, ranks, rank)
-            chunks.append(part.narrow(dim, starts[rank], count * share).unflatten(dim, (count, share)))
+            chunks.append(
+                part.narrow(dim, starts[rank], count * share).unflatten(dim, (count, share))
+            )
             starts[rank] += count * share
         runs.append(torch.cat(chunks, dim + 1).flatten(dim, dim + 1))
     return runs[0] if len(runs) == 1 else torch.cat(runs, dim)

@@ -32,7 +32,9 @@ def _copy(
         return send(flat).view(shape)
     if rows.dtype is torch.bool:
         return send(flat.to(torch.uint8)).to(torch.bool).view(shape)
-    return send(flat.view(-1).view(torch.uint8).view(rows.shape[0], -1)).view(rows.dtype).view(shape)
+    return (
+        send(flat.view(-1).view(torch.uint8).view(rows.shape[0], -1)).view(rows.dtype).view(shape)
+    )
 
 
 def _reduce(

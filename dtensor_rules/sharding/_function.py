@@ -197,7 +197,9 @@ class FunctionCallee(Callee):
         elif unsafe:
             self._undeclared(route, unsafe[0])
         elif written or self.mutated:
-            raise ShardingError(f"{self.name}: {number}. Keep all dims whole with _, or say same[].")
+            raise ShardingError(
+                f"{self.name}: {number}. Keep all dims whole with _, or say same[]."
+            )
         return True
 
     def number_in(self, route: Any, results: Any) -> str:
@@ -219,7 +221,9 @@ class FunctionCallee(Callee):
     def check_traced(self, route: Any, results: Any, written: list[int]) -> None:
         """A graph that is being traced cannot go back and plan again."""
         if number := self.number_in(route, results):
-            raise ShardingError(f"{self.name}: {number}. Keep all dims whole with _, or say same[].")
+            raise ShardingError(
+                f"{self.name}: {number}. Keep all dims whole with _, or say same[]."
+            )
         for i in written:
             if not route.operands[i].mutated and (i in route.shared or route.records):
                 self._undeclared(route, i)
@@ -263,7 +267,9 @@ class FunctionCallee(Callee):
 
         return map_results(route, results, visit)
 
-    def _unlisted(self, value: torch.Tensor, tensors: Sequence[torch.Tensor], shards: Shards) -> Any:
+    def _unlisted(
+        self, value: torch.Tensor, tensors: Sequence[torch.Tensor], shards: Shards
+    ) -> Any:
         for tensor, shard in zip(tensors, shards, strict=True):
             if value is shard:
                 return tensor

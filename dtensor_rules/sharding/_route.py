@@ -50,14 +50,14 @@ class Route:
             self.name, rule, ranks.shape, self.operands, args, kwargs, whole_because
         )
         self.moves = plan.moves(ranks.coordinate)
-        self.moves_back = {
-            i: self.find_way_back(i) for i in self.moves if self.operands[i].mutated
-        }
+        self.moves_back = {i: self.find_way_back(i) for i in self.moves if self.operands[i].mutated}
         self.communicates = bool(self.moves) and any(
             map(communicates, (*self.moves.values(), *self.moves_back.values()))
         )
         self.runs_collective = plan.runs_collective
-        self.shares = plan.shares(ranks.coordinate) if rule.rewritten or self.runs_collective else []
+        self.shares = (
+            plan.shares(ranks.coordinate) if rule.rewritten or self.runs_collective else []
+        )
         self.rewrites = [
             (argument, share)
             for argument in rule.rewritten

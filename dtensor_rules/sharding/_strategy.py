@@ -25,7 +25,9 @@ def _is_plain(layout: _C.Layout, shape: Sequence[int], ranks: Ranks) -> bool:
         if cut.pieces > 1 or lengths[cut.dim] % ranks.shape[cut.mesh_dim]:
             return False
         lengths[cut.dim] //= ranks.shape[cut.mesh_dim]
-    return all(a.dim != b.dim or a.mesh_dim < b.mesh_dim for a, b in itertools.pairwise(layout.cuts))
+    return all(
+        a.dim != b.dim or a.mesh_dim < b.mesh_dim for a, b in itertools.pairwise(layout.cuts)
+    )
 
 
 def _state(

@@ -1,0 +1,159 @@
+"""What the distributed tests share: making DTensors, counting collectives, comparing results."""
+
+import contextlib
+import itertools
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_KINDS = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "broadcast")
+_SPELLINGS = {"allgather": "all_gather", "allreduce": "all_reduce", "alltoall": "all_to_all"}
+_namespaces = itertools.count()
+
+
+def strided(dim, pieces):
+    return _StridedShard(dim, split_factor=pieces)
+
+
+def randn(*shape, seed=0, dtype=torch.float64, device=None):
+    """The same on every rank."""
+    generator = torch.Generator().manual_seed(seed + 1000 * len(shape) + sum(shape))
+    return torch.randn(shape, generator=generator, dtype=torch.float64).to(device, dtype)
+
+
+def _term(local, op, rank, ranks):
+    """Lopsided terms of mixed sign, so that no rank alone looks like the whole."""
+    noise = torch.arange(local.numel(), device=local.device).view(local.shape)
+    if op in ("max", "min"):
+        loses = noise % ranks != rank
+        return local + loses * (-3 if op == "max" else 3)
+    noise = (noise % 5 - 2).to(local.dtype)
+    term = local - noise * (ranks * (ranks - 1) // 2) if rank == 0 else noise * rank
+    return term * ranks if op == "avg" else term
+
+
+def _chunk(tensor, count, index, dim):
+    chunks = tensor.chunk(count, dim)
+    return chunks[index] if index < len(chunks) else tensor.narrow(dim, 0, 0)
+
+
+def shard_of(whole, mesh, placements):
+    """What placements mean, applied from the first mesh dim to the last."""
+    for mesh_dim, placement in enumerate(placements):
+        if isinstance(placement, Shard | _StridedShard):
+            count, rank, dim = mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim), placement.dim
+            pieces = whole.chunk(getattr(placement, "split_factor", 1), dim)
+            whole = torch.cat([_chunk(piece, count, rank, dim) for piece in pieces], dim)
+    return whole
+
+
+def spread(tensor, mesh, *placements, grad=False):
+    """A DTensor with the value of `tensor`, made without communication."""
+    tensor = tensor.detach().to(mesh.device_type, copy=True).contiguous()
+    local = shard_of(tensor, mesh, placements)
+    for dim, placement in reversed(list(enumerate(placements))):
+        if isinstance(placement, Partial):
+            local = _term(local, placement.reduce_op, mesh.get_local_rank(dim), mesh.size(dim))
+    made = DTensor.from_local(local, mesh, placements, shape=tensor.shape, stride=tensor.stride())
+    return made.requires_grad_(grad)
+
+
+def _reduced_shard(tensor):
+    local, mesh = tensor.detach().to_local().clone(), tensor.device_mesh
+    for dim, placement in enumerate(tensor.placements):
+        if isinstance(placement, Partial) and local.numel():
+            local = local.contiguous()
+            op = getattr(dist.ReduceOp, placement.reduce_op.replace("avg", "sum").upper())
+            dist.all_reduce(local, op, mesh.get_group(dim))
+            local = local / mesh.size(dim) if placement.reduce_op == "avg" else local
+    return local
+
+
+def assert_same(found, expected, gather=True, **tolerances):
+    """`found` holds DTensors where `expected` holds the tensors of one process.
+
+    Each rank checks its own shard. With `gather`, DTensor must put the shards together rightly too.
+    """
+    if isinstance(expected, list | tuple):
+        assert len(found) == len(expected)
+        for pair in zip(found, expected, strict=True):
+            assert_same(*pair, gather, **tolerances)
+    elif isinstance(expected, torch.Tensor):
+        assert isinstance(found, DTensor)
+        assert found.shape == expected.shape
+        expected = expected.detach().to(found.device)
+        shard = _reduced_shard(found)
+        whole = found.detach().full_tensor() if gather else expected
+        due = shard_of(expected, found.device_mesh, found.placements)
+        torch.testing.assert_close((shard, whole), (due, expected), **tolerances)
+    else:
+        assert found == expected
+
+
+class Traffic(TorchDispatchMode):
+    """Records the collectives that run: their kinds, and the elements that this rank puts in."""
+
+    def __init__(self):
+        super().__init__()
+        self.kinds = []
+        self.sizes = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented
+        if op.namespace in ("_c10d_functional", "c10d", "_dtensor"):
+            name = op.name()
+            for spelling, kind in _SPELLINGS.items():
+                name = name.replace(spelling, kind)
+            for kind in _KINDS:
+                if kind in name:
+                    sent = args[0][0] if isinstance(args[0], list) else args[0]
+                    self.kinds.append(kind)
+                    self.sizes.append(sent.numel())
+        return op(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def collectives(*kinds):
+    """Asserts that exactly these collectives run, in any order."""
+    with Traffic() as traffic:
+        yield traffic
+    assert sorted(traffic.kinds) == sorted(kinds)
+
+
+class Kernel:
+    """A new op with a CPU and CUDA kernel that takes only plain tensors, and notes its calls."""
+
+    def __init__(self, schema, function, fake=True, tags=()):
+        name = schema.partition("(")[0]
+        namespace = f"test_{next(_namespaces)}"
+        self.function = function
+        self.calls = []
+        self.library = torch.library.Library(namespace, "DEF")
+        self.library.define(schema, tags=tags)
+        for key in ("CPU", "CUDA"):
+            self.library.impl(name, self._run, key)
+        self.op = getattr(getattr(torch.ops, namespace), name).default
+        if fake:
+            fake = function if fake is True else fake
+            torch.library.register_fake(self.op, fake, lib=self.library)
+        _keep.append(self.library)
+
+    def _run(self, *args, **kwargs):
+        self.calls.append([_facts(value) for value in (*args, *kwargs.values())])
+        return self.function(*args, **kwargs)
+
+
+_keep = []
+
+
+def _facts(value):
+    if isinstance(value, list):
+        return [_facts(item) for item in value]
+    if isinstance(value, torch.Tensor):
+        assert type(value) is torch.Tensor
+        return tuple(value.shape)
+    return value
