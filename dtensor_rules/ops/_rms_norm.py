@@ -2,6 +2,8 @@ from collections.abc import Callable
 
 import torch
 
+from dtensor_rules.sharding import register
+
 _rms_norm: Callable[..., torch.Tensor] = torch.ops.dtensor_rules.rms_norm.default
 
 
@@ -12,3 +14,7 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor | None, eps: float = 1e-6) ->
     ``None`` stands for ones.
     """
     return _rms_norm(x, weight, eps)
+
+
+register("dtensor_rules::rms_norm", "x[... _], weight[_] -> [... _]")
+register("dtensor_rules::rms_norm_backward", "grad[... _], x[... _], weight[_] -> [... _], sum[_]")
