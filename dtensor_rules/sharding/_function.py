@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from dtensor_rules import _C
 from dtensor_rules._compat import dtensor
@@ -280,10 +279,7 @@ class FunctionCallee(Callee):
     def _write_back(self, route: Any, i: int, tensor: torch.Tensor, shard: torch.Tensor) -> None:
         operand = route.operands[i]
         if route.records and operand.mutated:
-            distributed = isinstance(tensor, DTensor)
-            spec = dtensor.spec_of(tensor) if isinstance(tensor, DTensor) else None
-            station = route.stations[i]
-            tensor.copy_(_gradients.from_shard(shard, station, operand.layout, spec, distributed))
+            _gradients.write_back(tensor, shard, route.stations[i], operand.layout)
         elif i in route.moves:
             home = carry_out(shard, route.find_way_back(i), route.ranks)
             _gradients.alias(shard_of(tensor), tensor).copy_(home)

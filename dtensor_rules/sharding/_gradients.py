@@ -175,6 +175,28 @@ def from_shard(
     return _deliver(local, station, target, spec, distributed)
 
 
+class _WriteBack(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: torch.Tensor, local: torch.Tensor, station: Station, home: _C.Layout
+    ) -> torch.Tensor:
+        ctx.station = station
+        ctx.mark_dirty(tensor)
+        shard_of(tensor).copy_(station.send(local, home))
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return None, to_shard(gradient, ctx.station.dual), None, None
+
+
+def write_back(
+    tensor: torch.Tensor, local: torch.Tensor, station: Station, home: _C.Layout
+) -> None:
+    """Gives `tensor`, which lies at `home`, the values and the history of the shard `local`."""
+    _WriteBack.apply(tensor, local, station, home)
+
+
 def is_entry(node: object) -> bool:
     """Whether gradients leave the shards through this node of the autograd graph."""
     return hasattr(node, "way_back")

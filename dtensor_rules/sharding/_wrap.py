@@ -31,7 +31,7 @@ def _mutated_names(mutates: str | Iterable[str], signature: Signature) -> list[s
             raise RuleError(
                 f"{signature.name}: mutates names {name!r}, but there is no such argument. "
                 f"{suggest(str(name), signature.parameters)}"
-                f"The arguments are ({', '.join(signature.parameters)}), or _0, _1, ... by position."
+                f"The arguments are ({', '.join(signature.parameters)}), or _0, _1, ... in order."
             )
         names.append(parameter.name)
     return names

@@ -44,7 +44,7 @@ def shard_of(whole, mesh, placements):
     """What placements mean, applied from the first mesh dim to the last."""
     for mesh_dim, placement in enumerate(placements):
         if isinstance(placement, Shard | _StridedShard):
-            count, rank, dim = mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim), placement.dim
+            count, rank, dim = mesh.size(mesh_dim), mesh.get_coordinate()[mesh_dim], placement.dim
             pieces = whole.chunk(getattr(placement, "split_factor", 1), dim)
             whole = torch.cat([_chunk(piece, count, rank, dim) for piece in pieces], dim)
     return whole
@@ -56,13 +56,13 @@ def spread(tensor, mesh, *placements, grad=False):
     local = shard_of(tensor, mesh, placements)
     for dim, placement in reversed(list(enumerate(placements))):
         if isinstance(placement, Partial):
-            local = _term(local, placement.reduce_op, mesh.get_local_rank(dim), mesh.size(dim))
+            local = _term(local, placement.reduce_op, mesh.get_coordinate()[dim], mesh.size(dim))
     made = DTensor.from_local(local, mesh, placements, shape=tensor.shape, stride=tensor.stride())
     return made.requires_grad_(grad)
 
 
 def _reduced_shard(tensor):
-    local, mesh = tensor.detach().to_local().clone(), tensor.device_mesh
+    local, mesh = tensor.to_local().clone(), tensor.device_mesh
     for dim, placement in enumerate(tensor.placements):
         if isinstance(placement, Partial) and local.numel():
             local = local.contiguous()
@@ -72,6 +72,7 @@ def _reduced_shard(tensor):
     return local
 
 
+@torch.no_grad()
 def assert_same(found, expected, gather=True, **tolerances):
     """`found` holds DTensors where `expected` holds the tensors of one process.
 
@@ -86,7 +87,7 @@ def assert_same(found, expected, gather=True, **tolerances):
         assert found.shape == expected.shape
         expected = expected.detach().to(found.device)
         shard = _reduced_shard(found)
-        whole = found.detach().full_tensor() if gather else expected
+        whole = found.full_tensor() if gather else expected
         due = shard_of(expected, found.device_mesh, found.placements)
         torch.testing.assert_close((shard, whole), (due, expected), **tolerances)
     else:

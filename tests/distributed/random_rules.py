@@ -1,0 +1,197 @@
+"""Random rules, each with a kernel that obeys it and is sensitive to every way of breaking it."""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+import torch
+
+NAMES = ("a", "b", "c")
+SIZES = (0, 1, 1, 2, 2, 3, 4, 4, 4, 5, 6, 7, 8, 8, 8, 10, 12)
+
+
+@dataclass
+class Pattern:
+    # A dim is a list of parts. A part is a factor's name, or an int for a part that stays whole.
+    dims: list
+    combine: str = ""
+    broadcast: set = field(default_factory=set)
+    dropped: int = 0  # leading dims of the ellipsis that this operand lacks
+
+    @property
+    def parts(self):
+        return [part for dim in self.dims for part in dim]
+
+
+def _weights(count, like):
+    return torch.arange(1, count + 1, dtype=like.dtype, device=like.device) / count
+
+
+class Case:
+    """`kernel(a, b, c, bias, out, groups, start)` is a product of its operands, reduced."""
+
+    def __init__(self, seed):
+        self.random = pick = random.Random(seed)
+        self.ellipsis = [f"e{i}" for i in range(pick.choice((0, 0, 1, 2)))]
+        self.factors = self.ellipsis + list("mnk"[: pick.randint(1, 3 - len(self.ellipsis) // 2)])
+        self.sizes = {factor: pick.choice(SIZES) for factor in self.factors}
+        self.named = named = self.factors[len(self.ellipsis) :]
+        self.operands = {name: self._operand() for name in NAMES[: pick.randint(1, 3)]}
+        self._bind_all_factors()
+        self.linear = []
+        if pick.random() < 0.4:
+            members = pick.sample(list(self.operands), pick.randint(1, len(self.operands)))
+            self.linear = [members] if pick.random() < 0.5 else [[name] for name in members]
+        self.offset = self._maybe(named, 0.25)
+        self.sized = self._maybe(named, 0.25)
+        self.collective = self._maybe(named, 0.15)
+        self.results = [self._result() for _ in range(pick.choice((1, 1, 2)))]
+        self.bias = self.out = None
+        if len(self.results) == 1 and self.results[0].combine == "sum" and pick.random() < 0.6:
+            self.bias = self.results[0]
+        if not self.linear and not self.collective and pick.random() < 0.25:
+            self.out = Pattern(self._dims(self._subset(0.85), whole=False))
+
+    def _maybe(self, options, chance):
+        return self.random.choice(options) if self.random.random() < chance else None
+
+    def _subset(self, chance):
+        kept = [factor for factor in self.named if self.random.random() < chance]
+        self.random.shuffle(kept)
+        return (self.ellipsis if self.random.random() < chance else []) + kept
+
+    def _dims(self, factors, whole=True):
+        pick = self.random
+        dims = [[factor] for factor in factors]
+        for dim in dims:
+            if whole and dim[0] in self.named and pick.random() < 0.3:
+                dim.insert(pick.randint(0, 1), pick.choice((2, 3, 4)))
+        if whole and pick.random() < 0.3:
+            first = sum(factor in self.ellipsis for factor in factors)
+            dims.insert(pick.randint(first, len(dims)), [pick.choice((1, 2, 4, 5))])
+        return dims
+
+    def _operand(self):
+        pattern = Pattern(self._dims(self._subset(0.7)))
+        lone = [dim[0] for dim in pattern.dims if len(dim) == 1 and dim[0] in self.sizes]
+        pattern.broadcast = {factor for factor in lone if self.random.random() < 0.1}
+        if self.ellipsis and self.ellipsis[0] in lone and self.random.random() < 0.2:
+            pattern.dropped = 1
+        return pattern
+
+    def _bind_all_factors(self):
+        first = self.operands["a"]
+        first.broadcast, first.dropped = set(), 0
+        if self.ellipsis and self.ellipsis[0] not in first.parts:
+            first.dims[:0] = [[factor] for factor in self.ellipsis]
+        for factor in self.named:
+            if not any(factor in set(p.parts) - p.broadcast for p in self.operands.values()):
+                first.dims.append([factor])
+
+    def _result(self):
+        kept = self._subset(0.7)
+        lacking = [factor for factor in self.factors if factor not in kept]
+        words = ["sum", "sum", "mean"]
+        if not self.linear and not self.collective:
+            words += ["max", "min"]
+        if any(self.sizes[factor] == 0 for factor in lacking) or self.collective:
+            words = ["sum"]
+        dims = self._dims(kept)
+        pairs = [i for i in range(len(dims) - 1) if {*dims[i], *dims[i + 1]} <= set(self.named)]
+        if pairs and self.random.random() < 0.3:
+            dims[pairs[0]] += dims.pop(pairs[0] + 1)
+        return Pattern(dims, self.random.choice(words) if lacking else "")
+
+    def _text(self, pattern):
+        words = []
+        for dim in pattern.dims:
+            if dim[0] in self.ellipsis:
+                words += ["..."] if dim[0] == self.ellipsis[0] else []
+            elif len(dim) == 1:
+                words.append(dim[0] if dim[0] in self.named else "_")
+            else:
+                free = dim[0] == self.sized and self.sizes[self.sized] > 0 and dim[1] == 2
+                words.append(f"({dim[0]} {'_' if free else dim[1]})")
+        return f"[{' '.join(words)}]"
+
+    @property
+    def tensors(self):
+        extra = {"bias": self.bias, "out": self.out}
+        return self.operands | {name: p for name, p in extra.items() if p is not None}
+
+    @property
+    def rule(self):
+        # The bias has the result's dims, and nothing tells the factors apart in a merged one.
+        operands = ", ".join(name + self._text(p) for name, p in self.tensors.items())
+        text = f"{operands} -> {', '.join(p.combine + self._text(p) for p in self.results)}"
+        clauses = {
+            "linear " + ", ".join(map("+".join, self.linear)): self.linear,
+            "once bias": self.bias,
+            f"groups = size({self.sized})": self.sized,
+            f"start += offset({self.offset})": self.offset,
+            f"collective {self.collective}": self.collective,
+        }
+        return "; ".join([text, *(clause for clause, used in clauses.items() if used)])
+
+    def shape(self, pattern):
+        sizes = self.sizes | dict.fromkeys(pattern.broadcast, 1)
+        shape = [math.prod(sizes.get(part, part) for part in dim) for dim in pattern.dims]
+        return shape[pattern.dropped :]
+
+    def _align(self, tensor, pattern, linear):
+        """Folds the whole parts away, by position, and orders the dims as `factors`."""
+        tensor = tensor[(None,) * pattern.dropped]
+        shape = []
+        for dim, size in zip(pattern.dims, tensor.shape, strict=True):
+            fixed = math.prod(part for part in dim if isinstance(part, int))
+            shape += [part if isinstance(part, int) else size // fixed for part in dim]
+        tensor, parts = tensor.reshape(shape), pattern.parts
+        for i in reversed(range(len(parts))):
+            if isinstance(parts[i], int):
+                tensor = tensor.movedim(i, -1)
+                tensor = (tensor * _weights(parts.pop(i), tensor)).sum(-1)
+                tensor = tensor if linear else tensor.sin()
+        order = [parts.index(factor) for factor in self.factors if factor in parts]
+        index = tuple(slice(None) if factor in parts else None for factor in self.factors)
+        return tensor.permute(order)[index] if linear else tensor.permute(order)[index].cos() + 2
+
+    def _spell_out(self, values, pattern, shard):
+        """Reduces over the factors that `pattern` lacks, and gives the rest its dims."""
+        kept = [factor for factor in self.factors if factor in pattern.parts]
+        lacking = [i for i, factor in enumerate(self.factors) if factor not in kept]
+        if lacking:
+            reduce = {"mean": torch.mean, "max": torch.amax, "min": torch.amin}
+            values = reduce.get(pattern.combine, torch.sum)(values, lacking)
+        if shard is not None and self.collective not in kept:
+            values = shard.all_reduce(values, self.collective)
+        values = values.permute([kept.index(part) for part in pattern.parts if part in kept])
+        for i, part in enumerate(pattern.parts):
+            if isinstance(part, int):
+                values = (values[..., None] * _weights(part, values)).movedim(-1, i)
+        sizes = iter(values.shape)
+        return values.reshape([math.prod(next(sizes) for _ in dim) for dim in pattern.dims])
+
+    def kernel(self, a, b=None, c=None, bias=None, out=None, groups=0, start=0, shard=None):
+        given = {"a": a, "b": b, "c": c}
+        members = {name for group in self.linear for name in group}
+        terms = {n: self._align(given[n], p, n in members) for n, p in self.operands.items()}
+        values = math.prod(sum(terms.pop(name) for name in group) for group in self.linear)
+        values = values * math.prod(terms.values())
+        if self.sized:
+            assert groups == values.shape[self.factors.index(self.sized)]
+        if self.offset:
+            dim = self.factors.index(self.offset)
+            positions = torch.arange(values.shape[dim], dtype=a.dtype, device=a.device) + start
+            values = (values.movedim(dim, -1) * (positions.sin() + 2)).movedim(-1, dim)
+        if self.collective:
+            total = values.sum(self.factors.index(self.collective), keepdim=True)
+            values = values + (total if shard is None else shard.all_reduce(total, self.collective))
+        results = [self._spell_out(values, pattern, shard) for pattern in self.results]
+        if bias is not None:
+            results[0] = results[0] + bias
+        if out is not None:
+            out.add_(self._spell_out(values, self.out, None))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def collective_kernel(self, shard, *args):
+        return self.kernel(*args[:7], shard=shard)
