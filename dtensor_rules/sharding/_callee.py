@@ -22,6 +22,19 @@ Collective = Callable[..., Any]
 _CONTAINERS = (list, tuple, dict)
 
 
+def _just_execute(callee: "Callee", route: Route, args: Args, kwargs: Kwargs) -> Any:
+    return callee.execute_new(route, args, kwargs)
+
+
+_first_use: Callable[["Callee", Route, Args, Kwargs], Any] = _just_execute
+
+
+def set_first_use(execute: Callable[["Callee", Route, Args, Kwargs], Any]) -> None:
+    """`execute` runs the first call along each route, in place of `execute_new`."""
+    global _first_use
+    _first_use = execute
+
+
 class Callee:
     """Subclasses supply `execute` and `finish_direct`."""
 
@@ -104,7 +117,7 @@ class Callee:
         route = self.route(args, kwargs)
         _observers.announce_plan(route)
         _observers.announce_call(route)
-        return None if route.traced else route, self.execute_new(route, args, kwargs)
+        return None if route.traced else route, _first_use(self, route, args, kwargs)
 
     @hidden_from_dynamo
     def run(self, route: Route, args: Args, kwargs: Kwargs) -> Any:

@@ -49,6 +49,7 @@ class Route:
         self.plan = plan = _operands.make_plan(
             self.name, rule, ranks.shape, self.operands, args, kwargs, whole_because
         )
+        self.steer(plan)
         self.moves = plan.moves(ranks.coordinate)
         self.moves_back = {i: self.find_way_back(i) for i in self.moves if self.operands[i].mutated}
         self.communicates = bool(self.moves) and any(
@@ -67,6 +68,9 @@ class Route:
         # The kernel takes the shards as they are, so C++ can run the call alone.
         self.direct = ranks.inside and not (self.moves or self.runs_collective or self.rewrites)
         self._results: dict[tuple[int, int], tuple[Any, _C.ResultPlace, Spec]] = {}
+
+    def steer(self, plan: _C.Plan) -> None:
+        """A subclass may force other choices than the cheapest here."""
 
     def _take_operands(
         self, args: Args, kwargs: Kwargs, mutated: Collection[str], derives_gradients: bool
