@@ -89,7 +89,7 @@ class FunctionCallee(Callee):
     ) -> None:
         super().__init__(function, signature, rule, collective)
         self.mutated.update(mutates or ())
-        self._declared = mutates is not None
+        self.declares_mutation = mutates is not None
         self._probed: set[object] = set()
 
     def enter(self, route: Any, tensors: Sequence[torch.Tensor]) -> Shards:
@@ -128,7 +128,7 @@ class FunctionCallee(Callee):
         if not route.ranks.inside:
             return self._absent_results(route, tensors)
         shards = self.enter(route, tensors)
-        at_risk = probe and not self._declared and (route.moves or route.shared or route.records)
+        at_risk = probe and not self.declares_mutation and (route.moves or route.shared or route.records)
         snapshot = _probe.Snapshot(shards) if at_risk else None
         versions = list(map(dtensor.version_of, shards))
         results, shard = self.invoke(route, shards, args, kwargs)
@@ -242,7 +242,7 @@ class FunctionCallee(Callee):
         }
         for i in changed.values():
             self._write_back(route, i, tensors[i], shards[i])
-        if not route.rule.combines and not self._declared:
+        if not route.rule.combines and not self.declares_mutation:
             # It returns nothing, so it writes somewhere, perhaps through a pointer.
             for i in route.moves:
                 if id(shards[i]) not in changed:
