@@ -2,6 +2,7 @@
 
 from dtensor_rules import _C, nn, ops  # noqa: F401  (_C defines the ops)
 from dtensor_rules._errors import LoadError, RuleError, RuleViolation, ShardingError
+from dtensor_rules.checking import Coverage, infer, verify
 from dtensor_rules.sharding import (
     Explanation,
     Rule,
@@ -14,6 +15,7 @@ from dtensor_rules.sharding import (
 )
 
 __all__ = [
+    "Coverage",
     "Explanation",
     "LoadError",
     "Rule",
@@ -22,10 +24,12 @@ __all__ = [
     "ShardContext",
     "ShardingError",
     "explain",
+    "infer",
     "nn",
     "ops",
     "register",
     "rules",
     "strict",
+    "verify",
     "wrap",
 ]

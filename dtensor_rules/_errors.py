@@ -10,7 +10,14 @@ class ShardingError(RuntimeError):
 
 
 class RuleViolation(AssertionError):
-    """A rule gave another result on shards than the op gives on whole tensors."""
+    """A rule gave another result on shards than the op gives on whole tensors.
+
+    ``details`` holds the parts of the message, as JSON can state them.
+    """
+
+    def __init__(self, message: str = "", **details: object) -> None:
+        super().__init__(message)
+        self.details = details
 
 
 class LoadError(OSError):

@@ -128,7 +128,9 @@ class FunctionCallee(Callee):
         if not route.ranks.inside:
             return self._absent_results(route, tensors)
         shards = self.enter(route, tensors)
-        at_risk = probe and not self.declares_mutation and (route.moves or route.shared or route.records)
+        at_risk = (
+            probe and not self.declares_mutation and (route.moves or route.shared or route.records)
+        )
         snapshot = _probe.Snapshot(shards) if at_risk else None
         versions = list(map(dtensor.version_of, shards))
         results, shard = self.invoke(route, shards, args, kwargs)

@@ -1,0 +1,66 @@
+"""A rule, the samples that it is tried on, and the ranks that try it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from dtensor_rules._errors import RuleError, RuleViolation, ShardingError
+from dtensor_rules.checking._draft import Draft
+from dtensor_rules.checking._experiment import Failure, attempt
+from dtensor_rules.checking._reference import Reference
+from dtensor_rules.checking._sample import Sample
+from dtensor_rules.checking._simulator import Simulator
+from dtensor_rules.checking._target import Target
+from dtensor_rules.checking._trials import Options, Trial
+from dtensor_rules.checking._variants import references_for
+
+
+@dataclass(frozen=True)
+class Bench:
+    """The first of the `references` is for the values that the user gave."""
+
+    target: Target
+    references: Sequence[Reference]
+    simulator: Simulator
+    keep: Collection[str] = ()
+
+    @property
+    def given(self) -> Reference:
+        return self.references[0]
+
+    @property
+    def sample(self) -> Sample:
+        return self.given.sample
+
+    def options(self) -> Options:
+        return Options(self.target.callee(), self.sample, self.given.mutated, self.given.wanted)
+
+    def with_draft(self, draft: Draft) -> "Bench":
+        return replace(self, target=self.target.with_rule(str(draft)))
+
+    def with_references(self, references: Sequence[Reference]) -> "Bench":
+        return replace(self, references=references)
+
+    def with_sample(self, sample: Sample) -> "Bench | None":
+        """None if the op does not accept it."""
+        try:
+            references = references_for(self.target.call, sample, self.keep, self.given.rtol)
+        except (ShardingError, RuleViolation):
+            return None
+        return self.with_references(references)
+
+    def first_failure(self, trials: Sequence[Trial]) -> Failure | None:
+        made = (
+            attempt(self.simulator, self.target, trial, reference)
+            for trial in trials
+            for reference in self.references
+        )
+        return next(filter(None, made), None)
+
+    def passes(self, choice: str | None = None) -> bool:
+        """Whether a choice is open and right on meshes of one dim. Without one, whether all are."""
+        try:
+            options = self.options()
+        except (RuleError, ShardingError):
+            return False
+        trials = options.along(choice) if choice else [options.replicated(), *options.singles()]
+        return bool(trials) and self.first_failure(trials) is None

@@ -1,0 +1,125 @@
+"""Says what is likely to mend a rule. An edit is named only once it has passed."""
+
+import contextlib
+from collections.abc import Iterator
+
+from dtensor_rules._errors import RuleError, ShardingError
+from dtensor_rules.checking._bench import Bench
+from dtensor_rules.checking._discovery import discover
+from dtensor_rules.checking._draft import Draft, factors_in
+from dtensor_rules.checking._experiment import Failure
+from dtensor_rules.checking._reference import AFTERWARDS, GRADIENT
+from dtensor_rules.checking._search import offset_arguments
+from dtensor_rules.checking._splits import result_index
+from dtensor_rules.checking._trials import LINEAR
+from dtensor_rules.sharding import Rule, rules
+
+_WORDS = ("sum", "mean", "max", "min", "same")
+# Looking for a whole new rule must not make a failure slow.
+_MAX_SEARCHED = 1 << 20  # elements
+_SPLITS_TRIED = 80
+
+
+def _edits(bench: Bench, draft: Draft, failure: Failure) -> Iterator[tuple[str, Draft]]:
+    choice, sample = failure.trial.choices[-1], bench.sample
+    for name, value in ((p.name, value) for p, value in sample.integers()):
+        if choice.isidentifier() and value == bench.options().sizes.get(choice):
+            clause = f"{name} = size({choice})"
+            yield f"{name} is a global size: add `{clause}`.", draft.with_clause(clause)
+    if failure.error is None:
+        for name, dims in draft.operands.items():
+            if choice not in factors_in(dims) and name not in choice.removeprefix(LINEAR).split(
+                "+"
+            ):
+                once = draft.with_clause(f"once {name}")
+                yield f"{name} is added on every rank: add `once {name}`.", once
+        index = result_index(failure.label)
+        for word in _WORDS if index is not None and index < len(draft.results) else ():
+            assert index is not None
+            old, dims = draft.results[index]
+            if old not in ("", word):
+                text = f"The ranks' values of result {index} combine by {word}, not {old}"
+                yield f"{text}: write `{word}[{' '.join(dims)}]`.", draft.with_combine(index, word)
+    for parameter in offset_arguments(sample) if choice.isidentifier() else ():
+        clause = f"{parameter.name} += offset({choice})"
+        yield (
+            f"Each rank counts from the start of its shard: add `{clause}`.",
+            draft.with_clause(clause),
+        )
+
+
+def _undeclared_write(bench: Bench, failure: Failure) -> str:
+    sample = bench.sample
+    for i in sorted(bench.given.mutated):
+        name = sample.names[i]
+        if (
+            failure.label == sample.labels[i] + AFTERWARDS
+            and name not in bench.target.callee().mutated
+        ):
+            how = (
+                f"wrap(..., mutates=[{name!r}])"
+                if bench.target.op is None
+                else f"Tensor(a!) {name} in its schema, or mutates_args=[{name!r}]"
+            )
+            return f"It writes to {name} without saying so. Declare that: {how}."
+    return ""
+
+
+def _for_backward(bench: Bench, failure: Failure) -> str:
+    op = failure.backward_op
+    if op is not None and op not in rules():
+        if op.namespace != "aten":
+            return (
+                f"The backward pass calls {op.name()}, which has no sharding rule. Give it one "
+                "with dtensor_rules.register, or use dtensor_rules.wrap, which needs none."
+            )
+        return (
+            f"DTensor cannot run {op.name()} as the backward formula calls it. Make the backward "
+            "an op with a rule, or use dtensor_rules.wrap, whose backward sees only shards."
+        )
+    if bench.target.op is None:
+        return (
+            "The results are right, so the backward pass depends on more than this rank's shard, "
+            "such as a global count or maximum. Keep that dim whole with _, or handle it in a "
+            "collective function."
+        )
+    return (
+        "The results are right, so the fault is in the backward formula. It gets DTensors: check "
+        "that what it saves or assumes, such as a size, a count or a maximum, is the global one."
+    )
+
+
+def found_by_search(bench: Bench) -> str:
+    if sum(tensor.numel() for tensor in bench.sample.tensors) <= _MAX_SEARCHED:
+        with contextlib.suppress(RuleError, ShardingError):
+            draft, failure = discover(bench, _SPLITS_TRIED)
+            if failure is None:
+                return f"\nThis rule passes on the sample: {Rule(str(draft))}"
+    return ""
+
+
+def cure(bench: Bench, failure: Failure) -> str:
+    if failure.backward_op is not None or failure.label.startswith(GRADIENT):
+        return _for_backward(bench, failure)
+    if text := _undeclared_write(bench, failure):
+        return text
+    choice, rule = failure.trial.choices[-1], bench.options().rule
+    if not choice:
+        return "The rule does not describe what the op returns." + found_by_search(bench)
+    draft = Draft.of(rule.rule)
+    for text, edited in _edits(bench, draft, failure):
+        if bench.with_draft(edited).passes(choice):
+            return text
+    if choice.startswith(LINEAR):
+        names = choice.removeprefix(LINEAR)
+        return f"It is not linear in {names}: remove {names} from the `linear` clause."
+    if any(name == choice.partition("[")[0] for name, _ in rule.parsed.collective):
+        return (
+            f"The collective function does not give what the op gives. Mind uneven shards, and use "
+            f"shard.size and shard.offset for what is global. Or keep {choice} whole with _."
+        )
+    dim = choice if choice.isidentifier() else f"dim {choice[4:-1]} of the ..."
+    return (
+        f"The op cannot be split along {dim} in this way. Keep that dim whole by writing _ for it, "
+        "or handle it in a collective function." + found_by_search(bench)
+    )

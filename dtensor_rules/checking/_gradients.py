@@ -1,0 +1,93 @@
+"""Finds which gradients an op has, and which ops with rules of their own compute them."""
+
+import contextlib
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dtensor_rules._compat.operators import OpOverload
+from dtensor_rules._compat.simulation import ThreadMode
+from dtensor_rules.checking._bench import Bench
+from dtensor_rules.checking._reference import GRADIENT, Reference
+from dtensor_rules.checking._sample import Sample, is_inexact
+from dtensor_rules.checking._target import target_of
+from dtensor_rules.checking._trials import Options, Trial
+from dtensor_rules.checking._variants import most_telling
+from dtensor_rules.sharding import rules
+from dtensor_rules.sharding._registry import callee_of
+
+
+def _reached(reference: Reference, candidates: Sequence[int]) -> list[int] | None:
+    """Those of the tensors that get a gradient. None if asking for theirs is an error."""
+    try:
+        outcome = reference.with_gradients(candidates).outcome
+    except Exception:
+        return None
+    return [i for i in candidates if outcome[GRADIENT + reference.sample.labels[i]] is not None]
+
+
+def differentiable(reference: Reference, asked: Collection[int]) -> list[int]:
+    """Among the tensors that are `asked` for or, if none is, among all."""
+    tensors = reference.sample.tensors
+    candidates = sorted(asked) or [
+        i for i, tensor in enumerate(tensors) if is_inexact(tensor) and tensor.element_size() > 1
+    ]
+    wanted = _reached(reference, candidates)
+    if wanted is None:
+        wanted = []
+        for i in candidates:
+            wanted = _reached(reference, [*wanted, i]) or wanted
+    return wanted
+
+
+def bench_for(bench: Bench, asked: Collection[int]) -> Bench | None:
+    """A bench whose references hold gradients, or None if one process computes none."""
+    wanted = differentiable(bench.given, asked) if bench.target.differentiable else []
+    references = []
+    for reference in dict.fromkeys((bench.given, most_telling(bench.references))) if wanted else ():
+        with contextlib.suppress(Exception):
+            references.append(reference.with_gradients(wanted))
+    return bench.with_references(references) if references else None
+
+
+def trials_of(options: Options) -> list[Trial]:
+    """For each choice, the smallest even and the smallest uneven one."""
+    smallest: dict[object, Trial] = {}
+    for trial in options.singles():
+        smallest.setdefault((trial.choices, trial.even), trial)
+    return [options.replicated(), *smallest.values()]
+
+
+class _Recorder(ThreadMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._names = set(rules())
+        self.calls: list[tuple[OpOverload, Sample]] = []
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if op.name() in self._names:
+            sample = Sample(callee_of(op).signature, args, kwargs or {})
+            self.calls.append(
+                (op, sample.with_tensors([t.detach().clone() for t in sample.tensors]))
+            )
+        return op(*args, **(kwargs or {}))
+
+
+def inner_benches(bench: Bench) -> list[Bench]:
+    """One for each call that autograd makes to another op with a rule, on what it is passed.
+
+    A wrapped function has none, as its backward pass sees only shards.
+    """
+    benches = []
+    for reference in bench.references if bench.target.op is not None else ():
+        recorder = _Recorder()
+        with recorder.active():
+            reference.again(reference.sample.tensors)
+        for op, sample in recorder.calls:
+            if op is not bench.target.op and sample.tensors:
+                sample.origin = f"what it is passed for {reference.sample.origin}"
+                inner = Reference(op, sample, reference.rtol)
+                benches.append(replace(bench, target=target_of(op), references=[inner], keep=()))
+    return benches

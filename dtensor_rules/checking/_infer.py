@@ -1,0 +1,100 @@
+"""Finds a rule by experiment."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dtensor_rules.checking._bench import Bench
+from dtensor_rules.checking._discovery import discover, mentions
+from dtensor_rules.checking._draft import Draft
+from dtensor_rules.checking._sample import as_names, take_sample
+from dtensor_rules.checking._simulator import Simulator
+from dtensor_rules.checking._target import Target, target_of
+from dtensor_rules.checking._variants import leaving_no_trace, references_for
+from dtensor_rules.checking._violation import violation
+from dtensor_rules.sharding import Rule
+from dtensor_rules.sharding._operands import Kwargs
+from dtensor_rules.sharding._signature import Return
+
+_MAX_SHOWN = 30
+
+
+@dataclass(frozen=True)
+class Inference:
+    rule: Rule
+    line: str
+    caveats: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join([*(f"# {caveat}" for caveat in self.caveats), self.line])
+
+
+def _line(target: Target, rule: Rule) -> str:
+    if target.op is not None:
+        return f'dtensor_rules.register("{target.name}", "{rule}")'
+    returns: Sequence[Return] | None = target.signature.returns
+    function = f'"{target.name}"' if returns is not None else target.name
+    return f'dtensor_rules.wrap({function if "<" not in function else "function"}, "{rule}")'
+
+
+def _caveats(bench: Bench, draft: Draft) -> list[str]:
+    sample = bench.sample
+    fixed = [
+        f"{parameter.name}={text if len(text := repr(value)) <= _MAX_SHOWN else '...'}"
+        for parameter, value in sample.values()
+        if parameter.name not in sample.names
+        and not isinstance(value, float | torch.device)
+        and not mentions(draft, parameter.name)
+    ]
+    caveats = [f"Tried only with {', '.join(fixed)}. Other values may need another rule."]
+    caveats = caveats if fixed else []
+    small = [
+        name
+        for name, tensor in dict(zip(sample.names, sample.tensors, strict=True)).items()
+        if any(
+            size < 2 and dim == "_"
+            for size, dim in zip(
+                tensor.shape[::-1], draft.operands.get(name, ())[::-1], strict=False
+            )
+        )
+    ]
+    if small:
+        caveats.append(f"Dims of size 1 or 0 in {', '.join(small)} were too small to split.")
+    return caveats
+
+
+def inference(
+    op: Any, args: Any, kwargs: Kwargs | None, keep: str | Iterable[str], rtol: float | None
+) -> Inference:
+    target, kept = target_of(op), as_names(keep)
+    sample = take_sample(target.signature, args, kwargs)
+    with leaving_no_trace(sample.device), contextlib.closing(Simulator(sample.device)) as simulator:
+        bench = Bench(target, references_for(target.call, sample, kept, rtol), simulator, kept)
+        draft, failure = discover(bench)
+        if failure is not None:
+            raise violation(bench.with_draft(draft), failure, search=False)
+    rule = Rule(str(draft))
+    return Inference(rule, _line(target, rule), _caveats(bench, draft))
+
+
+def infer(
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Kwargs | None = None,
+    *,
+    keep: str | Iterable[str] = (),
+    rtol: float | None = None,
+    quiet: bool = False,
+) -> Rule:
+    """The most permissive rule that experiments on these plain tensors support.
+
+    ``op`` is an op or any function. Unless ``quiet``, a line to paste is printed, under the limits
+    of what was tried. ``keep`` and ``rtol`` are as in ``verify``.
+    """
+    found = inference(op, args, kwargs, keep, rtol)
+    if not quiet:
+        print(found)
+    return found.rule

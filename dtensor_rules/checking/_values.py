@@ -1,0 +1,222 @@
+"""Other values for a sample's tensors, since the given ones may hide a fault by luck.
+
+Nothing tells which values a kernel can take, and an index out of range may crash it. So integers
+keep their range, floats that look like indices stay, and only the largest tensors change sign.
+"""
+
+from collections.abc import Callable, Collection
+
+import torch
+
+from dtensor_rules.checking._sample import Sample, generator, is_inexact, normal, uniform, wide
+
+# Takes the position of a tensor in the sample, and returns the values to use for it.
+Recipe = Callable[[int], torch.Tensor]
+
+
+def _is_constant(values: torch.Tensor) -> bool:
+    return values.numel() == 0 or bool((values == values.flatten()[0]).all())
+
+
+def _positions(like: torch.Tensor) -> list[torch.Tensor]:
+    """For each dim, where along it an element lies, from 0 to 1."""
+    return [
+        torch.linspace(0, 1, size, dtype=torch.float64, device=like.device).view(
+            -1, *[1] * (like.ndim - 1 - dim)
+        )
+        for dim, size in enumerate(like.shape)
+        if size > 1
+    ]
+
+
+def _ramp(like: torch.Tensor) -> torch.Tensor:
+    """Factors up to 1, which give every shard other statistics than the whole has."""
+    ramp = torch.ones(like.shape, dtype=torch.float64, device=like.device)
+    for position in _positions(like):
+        ramp = ramp * (0.4 + 0.6 * position)
+    return ramp
+
+
+class Values:
+    def __init__(self, sample: Sample, keep: Collection[str] = ()) -> None:
+        self.sample = sample
+        tensors = sample.tensors
+        self._kept = {i for i, name in enumerate(sample.names) if name in keep}
+        self._floats = any(map(is_inexact, tensors))
+        data = [i for i, t in enumerate(tensors) if is_inexact(t) or not self._floats]
+        largest = max(tensors[i].numel() for i in data)
+        self._main = {i for i in data if tensors[i].numel() == largest > 1}
+
+    def coded(self, i: int) -> torch.Tensor:
+        """Which elements of a float tensor may stand for indices, flags or counts."""
+        values = wide(self.sample.tensors[i])
+        none = torch.zeros_like(values, dtype=torch.bool)
+        if values.is_complex() or values.ndim == 0 or _is_constant(values):
+            return none
+        whole = (values == values.round()) & (values.abs() < 1 << 31)
+        if whole.all():
+            return none if i in self._main else whole
+        columns = whole.reshape(-1, values.shape[-1]).all(0)
+        return none | columns if values.ndim > 1 else none
+
+    def _finish(self, i: int, values: torch.Tensor) -> torch.Tensor:
+        given = self.sample.tensors[i]
+        if is_inexact(given):
+            old = wide(given)
+            values = torch.where(self.coded(i), old, values)
+            if i not in self._main and _is_sorted(old):
+                values = values.sort().values
+            if given.is_floating_point():
+                limit = torch.finfo(given.dtype).max
+                values = torch.where(values.isfinite(), values.clamp(-limit, limit), values)
+        return torch.empty_like(given).copy_(values)
+
+    def _integers(self, i: int, seed: str) -> torch.Tensor:
+        given = self.sample.tensors[i]
+        values, draws = wide(given), uniform(given, generator(seed, i))
+        if given.numel() < 2 or given.is_floating_point() or "bits" in str(given.dtype):
+            return given
+        if given.dtype == torch.bool:
+            return self._finish(i, draws < 0.3 + 0.5 * _ramp(given))
+        if _is_constant(values):
+            value = int(values.flatten()[0])
+            # Ones among floats are a mask. Elsewhere they may be divisors.
+            low = 0 if value == 0 or (value == 1 and self._floats) else min(value, 1)
+            high = max(value, low + 1) if value >= 0 else value
+            return self._finish(i, low + (draws * (high - low + 1)).long())
+        if i in self._main:
+            return self._finish(i, values.flatten()[draws.flatten().argsort()].view(given.shape))
+        return self._with_ignored(i, values)
+
+    def _with_ignored(self, i: int, values: torch.Tensor) -> torch.Tensor:
+        """Targets of a loss, with the first third of them set to its `ignore_index`."""
+        given, tensors = self.sample.tensors[i], self.sample.tensors
+        ignored = [v for p, v in self.sample.integers() if p.name.startswith("ignore")]
+        if not ignored or [k for k, t in enumerate(tensors) if t.dtype == torch.int64] != [i]:
+            return given
+        flat = values.flatten().clone()
+        flat[: (len(flat) + 2) // 3] = ignored[0]
+        return self._finish(i, flat.view(given.shape))
+
+    def _recipe(self, seed: str, floats: Recipe) -> Recipe:
+        def make(i: int) -> torch.Tensor:
+            given = self.sample.tensors[i]
+            if i in self._kept or given.numel() == 0:
+                return given
+            return self._finish(i, floats(i)) if is_inexact(given) else self._integers(i, seed)
+
+        return make
+
+    def _rescaled(self, i: int) -> torch.Tensor:
+        values = wide(self.sample.tensors[i])
+        draws = uniform(values, generator("rescaled", i))
+        factors = (0.5 + 0.5 * draws) * _ramp(values)
+        if not values.any():
+            signs = 1 if values.numel() == 1 else (normal(draws, generator("signs", i))).sign()
+            return 0.99 * factors * signs
+        return values if values.numel() == 1 else values * factors
+
+    def rescaled(self) -> Recipe:
+        """Each element keeps its sign and shrinks. Zeros all over become numbers below 1."""
+        return self._recipe("rescaled", self._rescaled)
+
+    def fresh(self, scale: float) -> Recipe:
+        """The largest tensors are drawn anew, with mixed signs. None is too small to matter."""
+
+        def make(i: int) -> torch.Tensor:
+            given = self.sample.tensors[i]
+            if i not in self._main:
+                values = self._rescaled(i)
+                size = float(values.abs().nan_to_num(0, 0, 0).max())
+                return values / size * 0.9 if given.numel() > 1 and 0 < size < 0.25 else values
+            drift = sum(position - 0.5 for position in _positions(given))
+            return scale * (normal(given, generator("fresh", i)) * _ramp(given) + drift)
+
+        return self._recipe(f"fresh {scale}", make)
+
+    def fractions(self) -> Recipe:
+        """Between 0 and 1, where logarithms and roots are defined."""
+
+        def make(i: int) -> torch.Tensor:
+            given = self.sample.tensors[i]
+            return (0.1 + 0.8 * uniform(given, generator("fractions", i))) * _ramp(given)
+
+        return self._recipe("fractions", make)
+
+    def one_corner(self, inside: float | None, outside: float | None) -> Recipe:
+        """The largest tensors with their last element, or all the others, set to a number."""
+
+        def make(i: int) -> torch.Tensor:
+            given = self.sample.tensors[i]
+            if i not in self._main or i in self._kept or (inside and not is_inexact(given)):
+                return given
+            flat = wide(given).flatten().clone()
+            last = flat[-1].item() or 1
+            if outside is not None:
+                flat[:] = outside
+            flat[-1] = last if inside is None else inside
+            return self._finish(i, flat.view(given.shape))
+
+        return make
+
+    def nudged(self, seed: int, sign: int) -> list[torch.Tensor]:
+        """The floats moved by about as much as rounding moves them."""
+        tensors = list(self.sample.tensors)
+        for i, given in enumerate(tensors):
+            if is_inexact(given) and given.element_size() > 1:
+                values = wide(given)
+                if not _is_constant(values) or i in self._main:
+                    step = torch.finfo(given.dtype).eps * (1 if given.element_size() == 2 else 8)
+                    draws = 2 * uniform(given, generator("nudged", seed, i)) - 1
+                    tensors[i] = self._finish(i, values * (1 + sign * step * draws))
+        return tensors
+
+    def terms(self, i: int, count: int, seed: object) -> list[torch.Tensor]:
+        """Lopsided tensors of mixed sign, whose sum is tensor `i` without any rounding."""
+        given = self.sample.tensors[i]
+        return split_into_terms(given, count, seed, self.coded(i) if is_inexact(given) else None)
+
+
+def _is_sorted(values: torch.Tensor) -> bool:
+    if values.is_complex() or values.ndim == 0 or values.shape[-1] < 3 or _is_constant(values):
+        return False
+    return bool((values[..., 1:] >= values[..., :-1]).all())
+
+
+def _two_terms(
+    tensor: torch.Tensor, draws: torch.Tensor, coded: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A number between x and 2x differs from x by one that the dtype holds exactly."""
+    if tensor.is_complex():
+        real, imaginary = (_two_terms(part, draws, None) for part in (tensor.real, tensor.imag))
+        return torch.complex(real[0], imaginary[0]), torch.complex(real[1], imaginary[1])
+    values = wide(tensor)
+    if tensor.dtype == torch.bool:
+        return tensor & (draws < 0.5), tensor & (draws >= 0.5)
+    if not is_inexact(tensor):
+        limits = torch.iinfo(tensor.dtype)
+        first = values + 1 + (draws * 3).long() if limits.min else (values * draws).long()
+        first = torch.where((values < limits.max - 3) | (limits.min == 0), first, values)
+        return first.to(tensor.dtype), (values - first).to(tensor.dtype)
+    extra = values * (0.25 + 0.7 * draws)
+    if coded is not None:
+        extra = torch.where(coded, extra.clamp(-0.45, 0.45), extra)
+    fits = (values + extra).abs() <= torch.finfo(tensor.dtype).max
+    first = torch.where(fits, values + extra, values).to(tensor.dtype)
+    return first, torch.where(fits, values - wide(first), 0).to(tensor.dtype)
+
+
+def split_into_terms(
+    tensor: torch.Tensor, count: int, seed: object, coded: torch.Tensor | None = None
+) -> list[torch.Tensor]:
+    source = generator("terms", seed)
+    terms = [tensor]
+    while len(terms) < count:
+        terms[-1:] = _two_terms(terms[-1], uniform(tensor, source), coded)
+    # Which rank holds the large term differs between elements.
+    turn = (uniform(tensor, source) * count).long()
+    stacked = torch.stack([wide(term) for term in terms])
+    return [
+        torch.empty_like(tensor).copy_(stacked.gather(0, ((turn + rank) % count)[None])[0])
+        for rank in range(count)
+    ]

@@ -1,0 +1,196 @@
+"""Picks the samples that a rule is tried on: the given one, and others that the op accepts."""
+
+import contextlib
+import math
+import random
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from dtensor_rules._errors import RuleViolation, ShardingError
+from dtensor_rules.checking._comparison import Found, Judge
+from dtensor_rules.checking._reference import Reference
+from dtensor_rules.checking._sample import Sample, is_inexact, same_values, wide
+from dtensor_rules.checking._values import Recipe, Values
+from dtensor_rules.sharding import strict
+
+_LARGE = 24
+_REPEATS_IF_RANDOM = 6
+_JITTER = 1e-2  # atomic adds stay below this, even where their terms cancel
+
+
+def _generators(device: torch.device) -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
+    """How to get and set the state of each random number generator that a kernel may use."""
+    found: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
+        (torch.get_rng_state, torch.set_rng_state),
+        (random.getstate, random.setstate),
+    ]
+    if numpy := sys.modules.get("numpy.random"):
+        found.append((numpy.get_state, numpy.set_state))
+    if device.type != "cpu":
+        own = torch.get_device_module(device)
+        found.append((lambda: own.get_rng_state(device), lambda s: own.set_rng_state(s, device)))
+    return found
+
+
+@contextlib.contextmanager
+def leaving_no_trace(device: torch.device) -> Iterator[None]:
+    """Restores the random state, and hides the warnings that experiments cause."""
+    with contextlib.ExitStack() as stack:
+        for get, restore in _generators(device):
+            stack.callback(restore, get())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.enter_context(strict(False))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        yield
+
+
+def _random_state(device: torch.device) -> list[bytes]:
+    states = [get() for get, _ in _generators(device)]
+    flat = [item for s in states for item in (s if isinstance(s, tuple) else (s.numpy(),))]
+    return [item.tobytes() if hasattr(item, "tobytes") else b"%d" % hash(item) for item in flat]
+
+
+def _first_reference(call: Callable[..., Any], sample: Sample, rtol: float | None) -> Reference:
+    try:
+        return Reference(call, sample.with_tensors([t.detach() for t in sample.tensors]), rtol)
+    except Exception as error:
+        raise ShardingError(
+            f"{sample.signature.name} fails on the sample itself, before anything is split. "
+            f"Pass arguments that it accepts. It raised {type(error).__name__}: {error}"
+        ) from error
+
+
+def _require_repeatable(reference: Reference) -> None:
+    sample = reference.sample
+    before = _random_state(sample.device)
+    outcome = reference.again(sample.tensors)
+    draws = _random_state(sample.device) != before
+    for _ in range(_REPEATS_IF_RANDOM if draws else 1):
+        for label, expected in reference.outcome.items():
+            judge = Judge(sample.tensors, 0.0 if draws else _JITTER)
+            if not (text := judge.difference(Found(outcome.get(label)), expected)):
+                continue
+            cure = (
+                "It draws random numbers, so no rule can make it match one process: equal seeds "
+                "would repeat values in every shard, and unequal seeds would make replicas differ. "
+                "Draw the numbers as a DTensor, and pass them in."
+                if draws
+                else "It has a generator or a state of its own, or returns memory that it has not "
+                "written. Pass such state as arguments, and initialise every result."
+            )
+            raise RuleViolation(
+                f"{sample.signature.name}: two equal calls in one process differ. "
+                f"The second time, {label} {text}.\n{cure}"
+            )
+        if draws:
+            outcome = reference.again(sample.tensors)
+
+
+def _unusable(reference: Reference) -> dict[str, int]:
+    """How many elements of each result are NaN, infinite, or about to overflow."""
+    return {
+        label: int((~(wide(value).abs() <= _largest_safe(value.dtype))).sum())
+        for label, value in reference.products().items()
+        if isinstance(value, torch.Tensor) and is_inexact(value)
+    }
+
+
+def _largest_safe(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).max / (1 if dtype.itemsize == 1 else 64)
+
+
+def _follow(given: Reference, recipe: Recipe, origin: str, finite: bool = True) -> Reference | None:
+    """Changes as many tensors by the recipe as the op accepts."""
+    old = given.sample.tensors
+    new = list(map(recipe, range(len(old))))
+    changed = [i for i in range(len(old)) if not same_values(old[i], new[i])]
+    allowed = _unusable(given)
+
+    def attempt(chosen: Collection[int]) -> Reference | None:
+        tensors = [new[i] if i in chosen else old[i] for i in range(len(old))]
+        try:
+            made = given.of(given.sample.with_tensors(tensors, origin))
+        except Exception:
+            return None
+        worse = finite and any(n > allowed.get(k, 0) for k, n in _unusable(made).items())
+        return None if worse else made
+
+    best = attempt(changed) if changed else None
+    if best is None and len(changed) > 1:
+        accepted: list[int] = []
+        for i in changed:
+            if (made := attempt([*accepted, i])) is not None:
+                best, accepted = made, [*accepted, i]
+    return best
+
+
+def constant_labels(references: Collection[Reference]) -> set[str]:
+    """The results that come out the same for all the samples."""
+
+    def same(a: Any, b: Any) -> bool:
+        if torch.is_tensor(a) and torch.is_tensor(b):
+            return a.numel() > 0 and same_values(a, b)
+        return isinstance(a, int | float) and isinstance(b, int | float) and a == b
+
+    first, *others = references
+    return {
+        label
+        for label, value in first.products().items()
+        if all(same(value, other.outcome.get(label)) for other in (first, *others))
+    }
+
+
+def _vary(given: Reference, keep: Collection[str]) -> list[Reference]:
+    """`given`, and references for other values in the same shapes."""
+    values = Values(given.sample, keep)
+    recipes = {"rescaled values": values.rescaled(), "fresh values": values.fresh(1)}
+    if any(map(is_inexact, given.sample.tensors)):
+        recipes["large values"] = values.fresh(_LARGE)
+    recipes["values with a zero"] = values.one_corner(0, None)
+    if any(_unusable(given).values()):
+        recipes["values between 0 and 1"] = values.fractions()
+    made = (_follow(given, recipe, origin) for origin, recipe in recipes.items())
+    references = [given, *filter(None, made)]
+    if "nan" in given.sample.signature.name.lower():
+        with_nan = _follow(given, values.one_corner(math.nan, None), "values with a NaN")
+        references += filter(None, [with_nan])
+    # A test such as any() or isinf() gives one answer for all ordinary values.
+    if constant := constant_labels(references):
+        for origin, recipe in {
+            "mostly zeros": values.one_corner(None, 0),
+            "values with an infinity": values.one_corner(math.inf, None),
+            "values with a NaN": values.one_corner(math.nan, None),
+        }.items():
+            special = _follow(given, recipe, origin, finite=False)
+            if special is not None and (moved := constant - constant_labels([given, special])):
+                special.only = moved
+                references.append(special)
+    mutated = set().union(*(reference.mutated for reference in references))
+    for reference in references:
+        reference.mutated = mutated
+    return references
+
+
+def references_for(
+    call: Callable[..., Any], sample: Sample, keep: Collection[str], rtol: float | None
+) -> list[Reference]:
+    if unknown := set(keep).difference(sample.names):
+        raise ShardingError(
+            f"{sample.signature.name}: keep names {min(unknown)!r}, which is not among the "
+            f"sample's tensors. They are {', '.join(dict.fromkeys(sample.names))}."
+        )
+    references = _vary(_first_reference(call, sample, rtol), keep)
+    for reference in references[:3]:
+        _require_repeatable(reference)
+    return references
+
+
+def most_telling(references: Sequence[Reference]) -> Reference:
+    by_origin = {reference.sample.origin: reference for reference in references}
+    return by_origin.get("fresh values") or by_origin.get("rescaled values") or references[0]

@@ -1,0 +1,115 @@
+"""Checks a rule in one process."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from dtensor_rules._errors import RuleViolation, ShardingError
+from dtensor_rules.checking import _gradients
+from dtensor_rules.checking._bench import Bench
+from dtensor_rules.checking._coverage import Coverage, coverage_of
+from dtensor_rules.checking._cures import cure, found_by_search
+from dtensor_rules.checking._sample import as_names, take_sample
+from dtensor_rules.checking._simulator import Simulator
+from dtensor_rules.checking._target import ruled_target
+from dtensor_rules.checking._trials import Options, Trial
+from dtensor_rules.checking._variants import leaving_no_trace, most_telling, references_for
+from dtensor_rules.checking._violation import violation
+from dtensor_rules.sharding import rules
+from dtensor_rules.sharding._callee import Collective
+from dtensor_rules.sharding._operands import Kwargs
+from dtensor_rules.sharding._rule import RuleLike
+
+_NO_BACKWARD = "gradients, as the backward pass cannot run on DTensors "
+
+
+def _options(bench: Bench, role: str = "") -> Options:
+    """The op has accepted the sample, so a rule that does not is wrong."""
+    try:
+        return bench.options()
+    except ShardingError as error:
+        name = bench.target.name
+        problem, advice = str(error).removeprefix(f"{name}: "), found_by_search(bench)
+        raise RuleViolation(
+            f"{name}{role}: the rule does not fit a call that the op accepts.\n{problem}{advice}",
+            op=name,
+            problem=problem,
+            cure=advice.strip(),
+        ) from None
+
+
+def _require(bench: Bench, trials: Sequence[Trial], role: str = "") -> None:
+    if failure := bench.first_failure(trials):
+        raise violation(bench, failure, role=role)
+
+
+def _check_results(bench: Bench) -> Coverage:
+    options = _options(bench)
+    singles, pairs = [options.replicated(), *options.singles()], list(options.pairs())
+    _require(bench, singles)
+    if failure := bench.with_references([most_telling(bench.references)]).first_failure(pairs):
+        raise violation(bench, bench.first_failure([failure.trial]) or failure)
+    return coverage_of(bench, options, [*singles, *pairs])
+
+
+def _check_gradients(bench: Bench, coverage: Coverage, required: bool) -> None:
+    role = f", which autograd calls for {bench.target.name}"
+    for inner in _gradients.inner_benches(bench):
+        options = _options(inner, role)
+        _require(inner, [options.replicated(), *options.singles()], role)
+        if inner.target.name not in coverage.backward_ops:
+            coverage.backward_ops.append(inner.target.name)
+    options = bench.options()
+    failure = bench.first_failure(_gradients.trials_of(options))
+    if failure is None and (
+        failure := bench.with_references(bench.references[-1:]).first_failure(list(options.pairs()))
+    ):
+        failure = bench.first_failure([failure.trial])
+    if failure is None:
+        coverage.gradients = [bench.sample.labels[i] for i in bench.given.wanted]
+    elif required or failure.backward_op is None or failure.backward_op in rules():
+        raise violation(bench, failure)
+    else:
+        error = str(failure.error).partition("\n")[0]
+        coverage.untested.append(f"{_NO_BACKWARD}({error}) {cure(bench, failure)}")
+
+
+def verify(
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Kwargs | None = None,
+    *,
+    rule: RuleLike | None = None,
+    collective: Collective | None = None,
+    gradients: bool | None = None,
+    keep: str | Iterable[str] = (),
+    rtol: float | None = None,
+) -> Coverage:
+    """Tries all that a rule allows on simulated ranks, and compares with one process.
+
+    ``op`` is an op or a function, ``args`` and ``kwargs`` are a call of it on plain tensors, and
+    ``rule`` and ``collective`` default to its own. Raises ``RuleViolation``.
+
+    Gradients are compared for the tensors that require them or, if none does, for all that have
+    one. A backward pass that cannot run on DTensors is a violation in the first case or with
+    ``gradients=True``, and else a warning. ``gradients=False`` leaves them out.
+
+    Other values than the sample's are tried too, except in the tensors that ``keep`` names.
+    ``rtol`` replaces the tolerance that follows from the dtypes.
+    """
+    target, kept = ruled_target(op, rule, collective), as_names(keep)
+    sample = take_sample(target.signature, args, kwargs)
+    asked = [i for i, tensor in enumerate(sample.tensors) if tensor.requires_grad]
+    required = bool(gradients or asked)
+    with leaving_no_trace(sample.device), contextlib.closing(Simulator(sample.device)) as simulator:
+        bench = Bench(target, references_for(target.call, sample, kept, rtol), simulator, kept)
+        coverage = _check_results(bench)
+        if gradients is not False and (own := _gradients.bench_for(bench, asked)):
+            _check_gradients(own, coverage, required)
+        elif gradients is not False and required:
+            coverage.untested.append("gradients, as the op gives none in one process")
+    for text in coverage.untested:
+        if text.startswith(_NO_BACKWARD):
+            warnings.warn(f"{target.name}: verify did not test {text}", stacklevel=2)
+    return coverage

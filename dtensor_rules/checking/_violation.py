@@ -1,0 +1,78 @@
+"""Words a failed trial."""
+
+from collections.abc import Mapping, Sequence
+
+from dtensor_rules import _C
+from dtensor_rules._errors import RuleViolation
+from dtensor_rules.checking._bench import Bench
+from dtensor_rules.checking._comparison import describe
+from dtensor_rules.checking._cures import cure
+from dtensor_rules.checking._experiment import Failure
+from dtensor_rules.checking._sample import Sample, same_values, shape_text
+from dtensor_rules.sharding._layouts import placements_of
+
+
+def placed(
+    sample: Sample, layouts: Sequence[_C.Layout], mesh: Sequence[int]
+) -> dict[str, tuple[str, str]]:
+    """For each tensor, its shape and dtype, and its placements."""
+
+    def text(layout: _C.Layout) -> str:
+        if any(layout.pending(dim) == _C.Pending.foreign for dim in range(len(mesh))):
+            return "Partial"
+        return ", ".join(map(repr, placements_of(layout, mesh))).replace("dim=", "")
+
+    rows = zip(sample.labels, sample.tensors, layouts, strict=True)
+    return {label: (describe(tensor), text(layout)) for label, tensor, layout in rows}
+
+
+def worded(
+    name: str,
+    when: str,
+    rule: object,
+    mesh: Sequence[int],
+    tensors: Mapping[str, tuple[str, str]],
+    problem: str,
+    advice: str,
+) -> RuleViolation:
+    wide = max(len(shape) for shape, _ in tensors.values())
+    rows = [("rule", str(rule)), ("mesh", shape_text(mesh))]
+    rows += [(label, f"{shape:{wide}}  {where}") for label, (shape, where) in tensors.items()]
+    width = max(len(label) for label, _ in rows)
+    lines = [f"{name}: {when}", *(f"    {label:{width}}  {text}" for label, text in rows)]
+    return RuleViolation(
+        "\n".join([*lines, problem.rstrip(".") + ".", advice]).rstrip(),
+        op=name,
+        rule=str(rule),
+        mesh=list(mesh),
+        tensors={k: {"shape": shape, "placements": at} for k, (shape, at) in tensors.items()},
+        problem=problem,
+        cure=advice,
+    )
+
+
+def _about_values(bench: Bench, failure: Failure) -> str:
+    given, used = bench.sample, failure.reference.sample
+    pairs = zip(given.names, given.tensors, used.tensors, strict=True)
+    changed = [*dict.fromkeys(name for name, a, b in pairs if not same_values(a, b))]
+    if not changed:
+        return ""
+    return (
+        f"\nThe sample's own values pass this trial, and {used.origin} do not. If the op never "
+        f"gets such values, pass keep= with some of {changed}."
+    )
+
+
+def violation(bench: Bench, failure: Failure, search: bool = True, role: str = "") -> RuleViolation:
+    trial = failure.trial
+    made = worded(
+        bench.target.name + role,
+        f"{'wrong' if failure.error is None else 'fails'} when {trial}",
+        bench.options().rule.rule,
+        trial.mesh,
+        placed(bench.sample, trial.layouts, trial.mesh),
+        failure.text,
+        (cure(bench, failure) if search else "") + _about_values(bench, failure),
+    )
+    made.__cause__ = failure.error
+    return made
