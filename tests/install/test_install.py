@@ -26,6 +26,7 @@ import sys, torch, dtensor_rules as dr
 assert dr.__file__.startswith(sys.prefix), dr.__file__
 x = torch.randn(3, 33)
 torch.testing.assert_close(dr.ops.softmax(x), x.softmax(-1))
+assert dr.rules()
 print(torch.__version__)
 """
 
@@ -88,7 +89,7 @@ def test_from_a_git_url_and_train_outside_the_checkout(environment, source, tmp_
 
     output = environment.python(
         *("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"),
-        *("--nproc-per-node=2", examples / "train_llama.py", "--steps=20", "--check", "--stock"),
+        *("--nproc-per-node=2", examples / "train_llama.py", "--steps=20", "--check"),
     )
     losses = [float(loss) for loss in re.findall(r"^step +\d+  loss (\S+)", output, re.MULTILINE)]
     assert losses[-1] < losses[0] - 1

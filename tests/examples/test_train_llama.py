@@ -1,0 +1,146 @@
+"""Runs the example's `train` on ranks that the tests share."""
+
+import dataclasses
+import gzip
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Shard
+
+import train_llama
+from common.data import read_text
+from common.job import UsageError
+
+SMALL = "--dim 32 --heads 4 --seq-len 16 --batch-size 4 --steps 3 --sample-tokens 4"
+
+
+def train(device, flags, *more):
+    return train_llama.train(train_llama.parse([*f"{SMALL} {flags}".split(), *more]), device)
+
+
+def replace_ops(monkeypatch, **ops):
+    monkeypatch.setattr(train_llama, "FUSED", dataclasses.replace(train_llama.FUSED, **ops))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param(flags, marks=pytest.mark.distributed(world_size=size), id=f"{size} {flags}")
+        for size, flags in [
+            (2, "--tp 2"),
+            (2, "--tp 1"),
+            (2, "--tp 2 --stock"),
+            (2, "--tp 2 --compile --layers 1"),
+            (4, "--tp 2 --batch-size 3 --seq-len 15"),
+            (4, "--tp 4 --seq-len 5"),
+        ]
+    ],
+)
+def test_training_matches_one_process(device, flags, capsys):
+    history = train(device, f"--check {flags}")
+    assert len(history) == 3
+    assert ("check passed: over 3 steps" in capsys.readouterr().out) == (dist.get_rank() == 0)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_check_fails_on_a_gradient_that_is_one_percent_off(device, monkeypatch):
+    def softmax(x, dim):
+        y = torch.softmax(x, dim)
+        return y * 1.01 - y.detach() * 0.01
+
+    def swiglu(gate, up):
+        y = torch.nn.functional.silu(gate) * up
+        return y * 1.01 - y.detach() * 0.01
+
+    replace_ops(monkeypatch, softmax=softmax, swiglu=swiglu)
+    with pytest.raises(UsageError, match="check failed at step 1: grad_norm"):
+        train(device, "--check --dim 256")
+
+
+@pytest.mark.distributed(world_size=2)
+def test_ops_get_sharded_dtensors(device, monkeypatch):
+    seen = set()
+
+    def spy(name):
+        op = getattr(train_llama.FUSED, name)
+
+        def call(x, *args):
+            if torch.is_grad_enabled():
+                assert isinstance(x, DTensor)
+                seen.add((name, *x.placements))
+            return op(x, *args)
+
+        return call
+
+    replace_ops(monkeypatch, **{name: spy(name) for name in ("softmax", "swiglu")})
+    train(device, "--steps 1")
+    assert seen == {("softmax", Shard(0)), ("swiglu", Shard(2))}
+
+
+@pytest.mark.distributed(world_size=4)
+def test_resuming_on_other_meshes_continues_the_same_curve(device, shared_tmp_path):
+    unbroken = train(device, "--tp 2 --steps 6 --lr 0.1")
+    resumed = []
+    for tp, steps in [(2, 2), (4, 4), (1, 6)]:
+        flags = f"--tp {tp} --steps {steps} --lr 0.1 --checkpoint"
+        resumed += train(device, flags, str(shared_tmp_path))
+    torch.testing.assert_close(torch.tensor(resumed), torch.tensor(unbroken), rtol=1e-4, atol=0)
+    assert sorted(path.name for path in shared_tmp_path.iterdir()) == ["step-4", "step-6"]
+
+
+@pytest.mark.distributed(world_size=2)
+def test_unusable_checkpoints_are_named_and_left_alone(device, shared_tmp_path):
+    checkpoint = ("--checkpoint", str(shared_tmp_path))
+    (shared_tmp_path / "step-9").mkdir(exist_ok=True)  # an interrupted save
+    assert len(train(device, "--steps 1", *checkpoint)) == 1
+    assert train(device, "--steps 1", *checkpoint) == []
+    with pytest.raises(UsageError, match=r"holds another model\. Pass --dim 32"):
+        train(device, "--dim 64", *checkpoint)
+    (shared_tmp_path / "step-1" / f"__{dist.get_rank()}_0.distcp").write_bytes(b"damaged")
+    with pytest.raises(UsageError, match="step-1 is damaged"):
+        train(device, "", *checkpoint)
+    assert (shared_tmp_path / "step-1/config.json").exists()
+
+
+@pytest.mark.distributed(world_size=2)
+def test_learns_the_given_text(device, tmp_path, capsys):
+    (tmp_path / "my text.txt").write_text("abcd" * 50)
+    flags = "--steps 30 --lr 0.03 --layers 1 --prompt abcda --data"
+    history = train(device, flags, str(tmp_path / "my text.txt"))
+    assert history[-1].loss < 0.05
+    assert dist.get_rank() != 0 or "sample:\nabcdabcda" in capsys.readouterr().out
+
+
+@pytest.mark.distributed(world_size=2)
+@pytest.mark.parametrize(
+    ("flags", "texts", "message"),
+    [
+        ("--tp 3", ["x" * 99] * 2, "Use --tp 1 or 2"),
+        ("--tp 1 --batch-size 1", ["x" * 99] * 2, "Use --batch-size 2 or more"),
+        ("--lr 1e30", ["x" * 99] * 2, "training diverged"),
+        ("", ["short"] * 2, "only 5 tokens, but --seq-len 16"),
+        ("", [""] * 2, "is empty"),
+        ("", ["x" * 99, None], r"No such file or directory \(on rank 1\)"),
+        ("", ["x" * 99, "y" * 99], "the ranks read different text"),
+    ],
+)
+def test_bad_input_stops_every_rank(device, tmp_path, flags, texts, message):
+    if (text := texts[dist.get_rank()]) is not None:
+        (tmp_path / "text").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        train(device, flags, "--data", str(tmp_path / "text"))
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("windows.txt", "naïve\r\ntext".encode("utf-8-sig")),
+        ("wide.txt", "naïve\ntext".encode("utf-16")),
+        ("packed.txt.gz", gzip.compress("naïve\ntext".encode(), mtime=0)),
+    ],
+    ids=["windows", "utf-16", "gzip"],
+)
+def test_text_reads_the_same_however_it_was_saved(tmp_path, name, saved):
+    (tmp_path / name).write_bytes(saved)
+    assert read_text([tmp_path / name] * 2).decode() == "naïve\ntext\nnaïve\ntext"
