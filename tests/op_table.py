@@ -15,6 +15,20 @@ DEVICES = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
 WIDTHS = (1, 3, 7, 8, 15, 16, 17, 31, 32, 33, 257, 1024, 16392)
 
 
+class Target(tuple):
+    """The shape of a loss's target. Every fifth token is ignored."""
+
+    def __new__(cls, shape, classes):
+        self = super().__new__(cls, shape)
+        self.classes = classes
+        return self
+
+    def draw(self, generator):
+        target = torch.randint(self.classes, tuple(self), generator=generator)
+        target.view(-1)[3::5] = -100
+        return target
+
+
 class Sample:
     """The shapes of an op's tensor arguments, and its other arguments."""
 
@@ -26,10 +40,13 @@ class Sample:
 
     def tensors(self, dtype=torch.float32, device="cpu"):
         generator = torch.Generator().manual_seed(0)
-        return [
-            None if shape is None else torch.randn(shape, generator=generator).to(device, dtype)
-            for shape in self.shapes
-        ]
+
+        def draw(shape):
+            if isinstance(shape, Target):
+                return shape.draw(generator).to(device)
+            return torch.randn(shape, generator=generator).to(device, dtype)
+
+        return [None if shape is None else draw(shape) for shape in self.shapes]
 
 
 @dataclass(frozen=True)
@@ -41,6 +58,14 @@ class Op:
     samples: tuple[Sample, ...]
     # Backward reads the rounded result, so gradients are only as exact as that is.
     saves_result: bool = False
+    # A 16-bit input gives float32.
+    widens: bool = False
+    # Matrix products add their own rounding, in 16 bits on CUDA.
+    multiplies: bool = False
+    # What the benchmarks time: a call of Llama's size, and one of odd sizes.
+    timed: tuple[Sample, ...] = ()
+    # The least that forward plus backward must read and write, in multiples of the first argument.
+    traffic: float = 0
 
     @property
     def function(self):
@@ -58,9 +83,72 @@ def _softmax(x, dim=-1, half_to_float=False):
     return torch.softmax(x, dim)
 
 
+def _log_softmax(x, dim=-1, half_to_float=False):
+    return torch.log_softmax(x, dim)
+
+
 def _rms_norm(x, weight, eps=1e-6):
     normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
     return normed if weight is None else normed * weight
+
+
+def _add_rms_norm(x, residual, weight, eps=1e-6):
+    total = x + residual
+    return _rms_norm(total, weight, eps), total
+
+
+def _swiglu(gate, up):
+    return F.silu(gate) * up
+
+
+def _rope(x, cos, sin, interleaved=False):
+    if cos.size(-1) != x.size(-1):
+        cos, sin = (
+            t.repeat_interleave(2, -1) if interleaved else torch.cat([t, t], -1) for t in (cos, sin)
+        )
+    if interleaved:
+        turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+    else:
+        half = x.size(-1) // 2
+        turned = torch.cat([-x[..., half:], x[..., :half]], -1)
+    return x * cos + turned * sin
+
+
+def _cross_entropy(logits, target, **options):
+    loss = F.cross_entropy(logits.reshape(-1, logits.size(-1)), target.reshape(-1), **options)
+    return loss.view(target.shape) if options.get("reduction") == "none" else loss
+
+
+def _linear_cross_entropy(hidden, weight, target, **options):
+    return _cross_entropy(F.linear(hidden, weight), target, **options)
+
+
+def _logits(*shape, **options):
+    return Sample(shape, Target(shape[:-1], shape[-1]), **options)
+
+
+def _projection(tokens, width, classes, **options):
+    return Sample((*tokens, width), (classes, width), Target(tokens, classes), **options)
+
+
+LOSS_OPTIONS = tuple(
+    {"reduction": reduction, "label_smoothing": smoothing}
+    for reduction in ("mean", "sum", "none")
+    for smoothing in (0.0, 0.25)
+)
+_LLAMA, _ODD = (2048, 4096), (3001, 1001)
+_SOFTMAX_SAMPLES = (
+    *(Sample((3, n)) for n in WIDTHS),
+    *(Sample((2, 19, n), dim=1) for n in WIDTHS[:-1]),
+    *(Sample((3, 40, 24), dim=dim, half_to_float=True) for dim in (0, -2, 2)),
+    Sample(()),
+    Sample((), dim=0),
+    Sample((301, 257)),
+    Sample((2001, 37), dim=0),
+    Sample((0, 4)),
+    Sample((4, 0)),
+    Sample((4, 0), dim=0),
+)
 
 
 OPS = (
@@ -82,24 +170,20 @@ OPS = (
             Sample((0, 4), (4,)),
             Sample((3, 1), (0,)),
         ),
+        timed=(Sample(_LLAMA, _LLAMA), Sample(_ODD, _ODD)),
+        traffic=3,
     ),
-    Op(
-        "softmax",
-        _softmax,
-        Sample((3, 5, 6)),
-        (
-            *(Sample((3, n)) for n in WIDTHS),
-            *(Sample((2, 19, n), dim=1) for n in WIDTHS[:-1]),
-            *(Sample((3, 40, 24), dim=dim, half_to_float=True) for dim in (0, -2, 2)),
-            Sample(()),
-            Sample((), dim=0),
-            Sample((301, 257)),
-            Sample((2001, 37), dim=0),
-            Sample((0, 4)),
-            Sample((4, 0)),
-            Sample((4, 0), dim=0),
-        ),
-        saves_result=True,
+    *(
+        Op(
+            name,
+            reference,
+            Sample((3, 5, 6)),
+            _SOFTMAX_SAMPLES,
+            saves_result=True,
+            timed=(Sample((8, 1024, 1024)), Sample(_ODD)),
+            traffic=5,
+        )
+        for name, reference in (("softmax", _softmax), ("log_softmax", _log_softmax))
     ),
     Op(
         "rms_norm",
@@ -114,10 +198,26 @@ OPS = (
             Sample((0, 4), (4,)),
             Sample((4, 0), (0,)),
         ),
+        timed=tuple(Sample(shape, shape[-1:]) for shape in (_LLAMA, _ODD)),
+        traffic=5,
+    ),
+    Op(
+        "add_rms_norm",
+        _add_rms_norm,
+        Sample((3, 5, 6), (3, 5, 6), (6,)),
+        (
+            *(Sample((3, n), (3, n), (n,)) for n in WIDTHS),
+            Sample((2, 3, 40), (2, 3, 40), None, eps=0.5),
+            Sample((311, 65), (311, 65), (65,)),
+            Sample((0, 4), (0, 4), (4,)),
+        ),
+        saves_result=True,
+        timed=tuple(Sample(shape, shape, shape[-1:]) for shape in (_LLAMA, _ODD)),
+        traffic=8,
     ),
     Op(
         "swiglu",
-        lambda gate, up: F.silu(gate) * up,
+        _swiglu,
         Sample((3, 5, 6), (3, 5, 6)),
         (
             *(Sample((3, n), (3, n)) for n in WIDTHS),
@@ -125,16 +225,96 @@ OPS = (
             Sample((7, 101, 131), (7, 101, 131)),
             Sample((0, 4), (0, 4)),
         ),
+        timed=(Sample((1024, 11008), (1024, 11008)), Sample(_ODD, _ODD)),
+        traffic=8,
+    ),
+    Op(
+        "swiglu_packed",
+        lambda x: _swiglu(*x.tensor_split(2, -1)),
+        Sample((3, 5, 6)),
+        (
+            *(Sample((3, 2 * n)) for n in WIDTHS),
+            Sample((2,)),
+            Sample((7, 101, 262)),
+            Sample((0, 4)),
+            Sample((4, 0)),
+        ),
+        timed=(Sample((1024, 22016)), Sample((3001, 2002))),
+        traffic=4,
+    ),
+    Op(
+        "rope",
+        _rope,
+        Sample((3, 5, 6), (5, 3), (5, 3)),
+        (
+            *(
+                Sample((2, 3, 2 * n), (3, each * n), (3, each * n), interleaved=interleaved)
+                for n in WIDTHS[:-2]
+                for each in (1, 2)
+                for interleaved in (False, True)
+            ),
+            Sample((8,), (8,), (8,)),
+            Sample((2, 5, 3, 8), (5, 1, 4), (5, 1, 4)),
+            Sample((2, 3, 5, 8), (2, 1, 5, 8), (2, 1, 5, 8)),
+            Sample((2,) * 8, (2, 1) * 4, (2, 1) * 4),
+            Sample((7, 101, 128), (101, 64), (101, 64)),
+            Sample((0, 4), (2,), (2,)),
+        ),
+        timed=(
+            Sample((1, 32, 2048, 128), (2048, 128), (2048, 128)),
+            Sample((3, 9, 1001, 72), (1001, 36), (1001, 36), interleaved=True),
+        ),
+        traffic=4,
+    ),
+    Op(
+        "cross_entropy",
+        _cross_entropy,
+        _logits(3, 5, 6),
+        (
+            *(_logits(5, n) for n in WIDTHS),
+            *(_logits(2, 7, 33, **options) for options in LOSS_OPTIONS),
+            *(_logits(0, 4, **options) for options in LOSS_OPTIONS),
+            _logits(40),
+            _logits(301, 257, reduction="none"),
+        ),
+        widens=True,
+        timed=(_logits(512, 32000), _logits(301, 50257)),
+        traffic=3,
+    ),
+    Op(
+        "linear_cross_entropy",
+        _linear_cross_entropy,
+        _projection((3, 5), 6, 7),
+        (
+            *(_projection((2, 7), 33, 31, **options) for options in LOSS_OPTIONS),
+            *(_projection((0,), 4, 3, **options) for options in LOSS_OPTIONS),
+            _projection((), 8, 1),
+            _projection((5,), 0, 3),
+            # Several tiles each way.
+            _projection((1100,), 4, 2100),
+            _projection((1100,), 4, 300, reduction="none", label_smoothing=0.25),
+        ),
+        widens=True,
+        multiplies=True,
     ),
 )
+BY_NAME = {op.name: op for op in OPS}
+
+
+def is_floating(tensor):
+    return tensor is not None and tensor.is_floating_point()
+
+
+def as_list(results):
+    return list(results) if isinstance(results, tuple) else [results]
 
 
 def differentiate(function, tensors, kwargs, grad):
-    """The result followed by the gradient of each tensor. `grad(result)` starts the backward."""
-    leaves = [None if t is None else t.detach().requires_grad_() for t in tensors]
-    result = function(*leaves, **kwargs)
-    grads = torch.autograd.grad(result, [t for t in leaves if t is not None], grad(result))
-    return [result.detach(), *grads]
+    """The results, then the gradient of each floating tensor. `grad(result)` starts the backward."""
+    leaves = [t.detach().requires_grad_() if is_floating(t) else t for t in tensors]
+    results = as_list(function(*leaves, **kwargs))
+    grads = torch.autograd.grad(results, [*filter(is_floating, leaves)], [*map(grad, results)])
+    return [*(result.detach() for result in results), *grads]
 
 
 def upstream(result):
@@ -163,21 +343,31 @@ def assert_rounds_to(actual, exact, *, noise=None, floor=0.0, context=""):
     )
 
 
-def assert_matches_float64(op, tensors, kwargs, grad=upstream):
-    """Compares the op's result and gradients with its reference's in float64."""
-    result, *grads = differentiate(op.function, tensors, kwargs, grad)
-    wide = [None if t is None else t.cpu().double() for t in tensors]
-    exact, *exact_grads = differentiate(op.reference, wide, kwargs, grad)
+def assert_matches_float64(op, tensors, kwargs, grad=upstream, run=differentiate):
+    """Compares the op's results and gradients, as `run` gives them, with its reference's."""
+    wide = [t.cpu().double() if is_floating(t) else t if t is None else t.cpu() for t in tensors]
+    exact = differentiate(op.reference, wide, kwargs, grad)
+    actual = run(op.function, tensors, kwargs, grad)
     given = [t for t in tensors if t is not None]
     context = f"{op} on {[(t.shape, t.stride(), t.dtype) for t in given]} with {kwargs}"
 
     dtype = given[0].dtype
     widened = torch.promote_types(dtype, torch.float32)
-    assert result.dtype == (widened if kwargs.get("half_to_float") else dtype), context
-    assert result.is_contiguous(), context
-    assert_rounds_to(result, exact, context=context)
-    noise = 2 * torch.finfo(result.dtype).eps if op.saves_result else 0.0
-    noise += 16 * torch.finfo(widened).eps
-    for actual, expected in zip(grads, exact_grads, strict=True):
-        # Terms of the size of the upstream gradient may cancel.
-        assert_rounds_to(actual, expected, noise=noise, floor=1.0, context=f"gradient: {context}")
+    result_dtype = widened if op.widens or kwargs.get("half_to_float") else dtype
+    noise = 16 * torch.finfo(widened).eps
+    if op.multiplies:
+        noise += 16 * torch.finfo(dtype if given[0].is_cuda else widened).eps
+    result_count = len(exact) - sum(map(is_floating, tensors))
+    # All but the last result are computed from the last, as it is after rounding.
+    rounding = 2 * torch.finfo(result_dtype).eps if op.saves_result else 0.0
+    for index, (found, expected) in enumerate(zip(actual, exact, strict=True)):
+        if index < result_count:
+            assert found.dtype == result_dtype, context
+            assert found.is_contiguous(), context
+            extra = rounding if index < result_count - 1 else 0.0
+            assert_rounds_to(found, expected, noise=noise + extra, context=context)
+        else:
+            # Terms of the size of the upstream gradient may cancel.
+            assert_rounds_to(
+                found, expected, noise=noise + rounding, floor=1.0, context=f"gradient: {context}"
+            )

@@ -12,15 +12,27 @@ struct RmsNormInputs {
   Dtype weight_dtype;
   std::int64_t rows;
   std::int64_t cols;
+  std::int64_t width;  // Of a whole row, which is `cols` unless rows are split.
   double eps;
   Input x;
   const void* weight;  // Null stands for ones.
 };
 
-// out = x * rsqrt(mean(x * x) + eps) * weight
+// out = x * rsqrt(mean(x * x) + eps) * weight. With a residual, x + residual is written to `sum`
+// and stands for x. The statistics are each row's sum of squares, and are given added up.
 struct RmsNormArgs {
   RmsNormInputs in;
   Output out;
+  Input residual;
+  Output sum;
+  Split split;
+};
+
+// A row's statistics in backward: the sums of x * x and of grad * weight * x.
+template <typename A>
+struct RmsNormSums {
+  A squares;
+  A dot;
 };
 
 // `grad_weight` has the same bits on every run, whatever the number of threads.
@@ -29,6 +41,8 @@ struct RmsNormBackwardArgs {
   Input grad;
   Output grad_x;
   void* grad_weight;  // Null when it is not wanted.
+  Input grad_sum;     // Added to `grad_x`, unless it is null.
+  Split split;
 };
 
 template <Isa>

@@ -14,23 +14,32 @@ struct SoftmaxShape {
   std::int64_t inner;
 };
 
-// In both passes `out_dtype` is `x_dtype`, or float32 for a 16-bit x.
-struct SoftmaxArgs {
+// What both passes share. `out_dtype` is `x_dtype`, or float32 for a 16-bit x.
+struct SoftmaxKind {
   Dtype x_dtype;
   Dtype out_dtype;
+  bool log;
   SoftmaxShape shape;
-  Input x;
-  Output out;
 };
 
-// grad_x = out * (grad - sum(grad * out))
+// A piece's statistics are [2, outer, inner]: its maximum, and the sum of e^(x - maximum). Those of
+// all the pieces are given one after another.
+struct SoftmaxArgs {
+  SoftmaxKind kind;
+  Input x;
+  Output out;
+  Split split;
+  std::int64_t pieces;
+};
+
+// grad_x = out * (grad - sum(grad * out)), or under `log`, grad - e^out * sum(grad). The statistics
+// are those sums, [outer, inner], and are given added up.
 struct SoftmaxBackwardArgs {
-  Dtype x_dtype;
-  Dtype out_dtype;
-  SoftmaxShape shape;
+  SoftmaxKind kind;
   Input grad;
   Input out;
   Output grad_x;
+  Split split;
 };
 
 template <Isa>

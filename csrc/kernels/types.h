@@ -22,6 +22,29 @@ struct Output {
   std::int64_t stride;
 };
 
+inline constexpr int kMaxDims = 6;
+
+// The sizes of a result, innermost first. Dim 0 makes a row, and the others hold `rows` of them.
+struct Extents {
+  int dims;
+  std::int64_t sizes[kMaxDims];
+  std::int64_t rows;
+};
+
+// An operand broadcast to Extents. `strides[0]` is 0 or 1.
+struct Broadcast {
+  const void* data;
+  std::int64_t strides[kMaxDims];
+};
+
+// Where ranks hold pieces of each line, a kernel that reduces lines runs twice: once to write the
+// statistics of its pieces, and nothing else, and once to finish from those of all ranks.
+// Statistics are contiguous and in the type of the arithmetic. For whole lines both are null.
+struct Split {
+  void* measured;
+  const void* given;
+};
+
 enum class Isa : std::uint8_t { kPortable, kAvx2, kAvx512 };
 
 // The caller's thread pool. It covers [0, count) with calls of `body(context, begin, end)`, and

@@ -2,9 +2,7 @@
 
 #include <torch/library.h>
 
-#include <algorithm>
-#include <cstdint>
-#include <optional>
+#include <cstddef>
 
 #include "ops/autograd.h"
 #include "ops/backends.h"
@@ -15,7 +13,7 @@ namespace {
 
 constexpr Checks kCheck("dtensor_rules::add");
 
-at::Tensor add_meta(const at::Tensor& a, const at::Tensor& b) {
+at::Tensor new_sum(const at::Tensor& a, const at::Tensor& b) {
   kCheck.floating({"a", a});
   kCheck.same_device({"b", b}, {"a", a});
   kCheck.same_dtype({"b", b}, {"a", a});
@@ -37,64 +35,25 @@ at::Tensor add_meta(const at::Tensor& a, const at::Tensor& b) {
   return new_result(a, sizes, a.scalar_type());
 }
 
-// The stride of the dim that lies `back` dims from the end, 0 where it is broadcast.
-std::int64_t broadcast_stride(const at::Tensor& tensor, std::int64_t back) {
-  return back <= tensor.dim() && tensor.size(-back) != 1 ? tensor.stride(-back) : 0;
-}
-
-// Merges the dims that both operands walk as one. Fails on a layout that the kernels do not take.
-std::optional<kernels::AddArgs> describe(const at::Tensor& a, const at::Tensor& b,
-                                         const at::Tensor& out) {
-  kernels::AddArgs args{.dtype = kernel_dtype(out),
-                        .dims = 0,
-                        .sizes = {1},
-                        .numel = out.numel(),
-                        .a = {.data = a.const_data_ptr(), .strides = {}},
-                        .b = {.data = b.const_data_ptr(), .strides = {}},
-                        .out = out.mutable_data_ptr()};
-  for (std::int64_t back = 1; back <= out.dim(); ++back) {
-    const std::int64_t size = out.size(-back);
-    if (size == 1) {
-      continue;
-    }
-    const std::int64_t a_stride = broadcast_stride(a, back);
-    const std::int64_t b_stride = broadcast_stride(b, back);
-    const int last = args.dims - 1;
-    if (last >= 0 && a_stride == args.a.strides[last] * args.sizes[last] &&
-        b_stride == args.b.strides[last] * args.sizes[last]) {
-      args.sizes[last] *= size;
-      continue;
-    }
-    if (args.dims == kernels::kMaxAddDims) {
-      return std::nullopt;
-    }
-    args.sizes[args.dims] = size;
-    args.a.strides[args.dims] = a_stride;
-    args.b.strides[args.dims] = b_stride;
-    ++args.dims;
-  }
-  args.dims = std::max(args.dims, 1);
-  if (args.a.strides[0] > 1 || args.b.strides[0] > 1) {
-    return std::nullopt;
-  }
-  return args;
-}
-
 template <typename Backend>
 bool try_add(const at::Tensor& a, const at::Tensor& b, const at::Tensor& out) {
-  const std::optional<kernels::AddArgs> args = describe(a, b, out);
-  if (args) {
-    Backend::run(out.device(), *args);
+  kernels::AddArgs args{};
+  args.dtype = kernel_dtype(out);
+  args.out = out.mutable_data_ptr();
+  const bool fits = describe_broadcast(out.sizes(), /*whole_rows=*/false, args.extents,
+                                       {{&a, &args.a}, {&b, &args.b}});
+  if (fits) {
+    Backend::run(out.device(), args);
   }
-  return args.has_value();
+  return fits;
 }
 
 template <typename Backend>
 at::Tensor add(const at::Tensor& a, const at::Tensor& b) {
-  at::Tensor out = add_meta(a, b);
+  at::Tensor out = new_sum(a, b);
   // Each attempt copies more than the one before, and the last has a single dim.
   const bool done =
-      out.numel() == 0 || try_add<Backend>(a, b, out) ||
+      !has_work<Backend>(out) || try_add<Backend>(a, b, out) ||
       try_add<Backend>(a.contiguous(), b.contiguous(), out) ||
       try_add<Backend>(a.expand_as(out).contiguous(), b.expand_as(out).contiguous(), out);
   TORCH_INTERNAL_ASSERT(done);
@@ -110,14 +69,8 @@ constexpr Derivative kDerivative{
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(dtensor_rules, library) {
-  library.def("add(Tensor a, Tensor b) -> Tensor", {at::Tag::pt2_compliant_tag});
-  library.impl("add", c10::DispatchKey::Meta, TORCH_FN(add_meta));
-  library.impl("add", c10::DispatchKey::CPU, TORCH_FN(add<Cpu>));
-#ifdef DTENSOR_RULES_WITH_CUDA
-  library.impl("add", c10::DispatchKey::CUDA, TORCH_FN(add<Cuda>));
-#endif
-  register_derivative(library, "add", kDerivative);
-  register_autocast_promotion(library, "add");
+  define(library, "add(Tensor a, Tensor b) -> Tensor", DTENSOR_RULES_KERNELS(add), &kDerivative);
+  register_autocast(library, "add", {Cast::kWidest, Cast::kWidest});
 }
 
 }  // namespace dtensor_rules::ops

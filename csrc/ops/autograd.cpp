@@ -1,15 +1,20 @@
 #include "ops/autograd.h"
 
+#include <ATen/autocast_mode.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <unordered_map>
 #include <utility>
+
+#include "ops/tensors.h"
 
 namespace dtensor_rules::ops {
 namespace {
@@ -21,6 +26,11 @@ using torch::autograd::variable_list;
 std::unordered_map<std::string, Derivative>& derivatives() {
   static std::unordered_map<std::string, Derivative> table;
   return table;
+}
+
+const Derivative* find_derivative(const std::string& name) {
+  const auto found = derivatives().find(name);
+  return found == derivatives().end() ? nullptr : &found->second;
 }
 
 bool holds_tensor(const c10::IValue& value) {
@@ -44,6 +54,18 @@ struct Call {
   void redispatch() const {
     const at::AutoDispatchBelowADInplaceOrView guard;
     op->redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+  }
+
+  // Leaves the op's results on the stack, and returns all that `forward` gave.
+  [[nodiscard]] Values run(const Derivative* derivative) const {
+    if (derivative == nullptr || derivative->forward == nullptr) {
+      redispatch();
+      return results().vec();
+    }
+    Values all = derivative->forward(args());
+    torch::jit::drop(*stack, op->schema().arguments().size());
+    stack->insert(stack->end(), all.begin(), all.begin() + std::ssize(op->schema().returns()));
+    return all;
   }
 };
 
@@ -81,11 +103,11 @@ struct FusedOp : torch::autograd::Function<FusedOp> {
   static variable_list forward(AutogradContext* context, at::TensorList /*inputs*/,
                                const Call& call) {
     const Values args = call.args().vec();
-    call.redispatch();
-
     const std::string& name = call.op->schema().name();
-    if (const auto found = derivatives().find(name); found != derivatives().end()) {
-      save_values(*context, found->second.save(args, call.results()));
+    const Derivative* derivative = find_derivative(name);
+    const Values results = call.run(derivative);
+    if (derivative != nullptr) {
+      save_values(*context, derivative->save(args, results));
     }
     std::vector<std::int64_t> positions;
     for (std::size_t i = 0; i < args.size(); ++i) {
@@ -116,15 +138,15 @@ struct FusedOp : torch::autograd::Function<FusedOp> {
     }
 
     const std::string& name = context->saved_data["op"].toStringRef();
-    const auto found = derivatives().find(name);
-    TORCH_CHECK_NOT_IMPLEMENTED(found != derivatives().end(), name,
+    const Derivative* derivative = find_derivative(name);
+    TORCH_CHECK_NOT_IMPLEMENTED(derivative != nullptr, name,
                                 " has no derivative, so double backward is not supported. Use "
                                 "torch's own ops where a gradient is differentiated again.");
     ArgumentSet wanted;
     for (std::size_t i = 0; i < positions.size(); ++i) {
       wanted[positions[i]] = context->needs_input_grad(i);
     }
-    const Values by_position = found->second.backward(grads, saved_values(*context), wanted);
+    const Values by_position = derivative->backward(grads, saved_values(*context), wanted);
     for (std::size_t i = 0; i < positions.size(); ++i) {
       const auto position = static_cast<std::size_t>(positions[i]);
       if (wanted[position] && holds_tensor(by_position.at(position))) {
@@ -151,6 +173,12 @@ void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
       requires_grad = requires_grad || input.requires_grad();
     }
   }
+  if (keys.has(c10::DispatchKey::Python)) {
+    const Derivative* derivative = find_derivative(op.schema().name());
+    if (derivative != nullptr && derivative->check != nullptr) {
+      derivative->check(call.args());
+    }
+  }
   if (!requires_grad || !at::GradMode::is_enabled()) {
     call.redispatch();
     return;
@@ -164,40 +192,73 @@ void autograd_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   }
 }
 
-void promoting_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  std::vector<c10::IValue*> floating;
-  at::ScalarType widest = at::ScalarType::Undefined;
-  for (std::size_t i = stack->size() - op.schema().arguments().size(); i < stack->size(); ++i) {
-    c10::IValue& arg = (*stack)[i];
-    if (holds_tensor(arg) && arg.toTensor().is_floating_point()) {
-      const at::ScalarType dtype = arg.toTensor().scalar_type();
-      widest = floating.empty() ? dtype : c10::promoteTypes(widest, dtype);
-      floating.push_back(&arg);
+class AutocastKernel : public c10::OperatorKernel {
+ public:
+  AutocastKernel(c10::DeviceType device, std::vector<Cast> casts)
+      : device_(device), casts_(std::move(casts)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) const {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    c10::IValue* args = &(*stack)[stack->size() - op.schema().arguments().size()];
+    for (std::size_t i = 0; i < casts_.size(); ++i) {
+      if (is_floating(args[i])) {
+        args[i] = args[i].toTensor().to(dtype_for(args, i));
+      }
     }
+    op.callBoxed(stack);
   }
-  for (c10::IValue* arg : floating) {
-    *arg = arg->toTensor().to(widest);
+
+ private:
+  static bool is_floating(const c10::IValue& arg) {
+    return holds_tensor(arg) && arg.toTensor().is_floating_point();
   }
-  op.callBoxed(stack);
-}
+
+  at::ScalarType dtype_for(const c10::IValue* args, std::size_t position) const {
+    at::ScalarType dtype = args[position].toTensor().scalar_type();
+    const at::ScalarType first = args[0].toTensor().scalar_type();
+    switch (casts_[position]) {
+      case Cast::kNone:
+        break;
+      case Cast::kWidest:
+        for (std::size_t i = 0; i < casts_.size(); ++i) {
+          if (casts_[i] == Cast::kWidest && is_floating(args[i])) {
+            dtype = c10::promoteTypes(dtype, args[i].toTensor().scalar_type());
+          }
+        }
+        break;
+      case Cast::kFitting:
+        return dtype == first ? dtype : widened(first);
+      case Cast::kLower:
+        return dtype == at::kDouble ? dtype : at::autocast::get_autocast_dtype(device_);
+    }
+    return dtype;
+  }
+
+  c10::DeviceType device_;
+  std::vector<Cast> casts_;
+};
 
 }  // namespace
 
-void register_derivative(torch::Library& library, const char* name, Derivative derivative) {
-  derivatives().emplace(c10::str("dtensor_rules::", name), derivative);
-  register_no_derivative(library, name);
+void register_autograd(torch::Library& library, const std::string& name,
+                       const Derivative* derivative) {
+  if (derivative != nullptr) {
+    derivatives().emplace("dtensor_rules::" + name, *derivative);
+  }
+  library.impl(name.c_str(), c10::DispatchKey::Autograd,
+               torch::CppFunction::makeFromBoxedFunction<autograd_kernel>());
 }
 
-void register_no_derivative(torch::Library& library, const char* name) {
-  library.impl(name, torch::dispatch(c10::DispatchKey::Autograd,
-                                     torch::CppFunction::makeFromBoxedFunction<autograd_kernel>()));
+bool graph_is_kept() {
+  return torch::autograd::get_current_graph_task_keep_graph();
 }
 
-void register_autocast_promotion(torch::Library& library, const char* name) {
-  for (const auto key : {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA}) {
+void register_autocast(torch::Library& library, const char* name, std::vector<Cast> casts) {
+  for (const c10::DeviceType device : {c10::kCPU, c10::kCUDA}) {
     library.impl(
-        name, torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<promoting_kernel>()));
+        name, at::autocast::get_autocast_dispatch_key_from_device_type(device),
+        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutocastKernel>(device, casts)));
   }
 }
 

@@ -9,6 +9,8 @@
 #include <torch/library.h>
 
 #include <bitset>
+#include <cstdint>
+#include <string>
 #include <vector>
 
 namespace dtensor_rules::ops {
@@ -18,10 +20,20 @@ using Values = std::vector<c10::IValue>;
 // By position in the schema.
 using ArgumentSet = std::bitset<32>;
 
-// Both functions may see tensor subclasses and symbolic sizes, so they only call dispatcher ops.
+using Arguments = c10::ArrayRef<c10::IValue>;
+
+// These functions may see tensor subclasses and symbolic sizes, so they only call dispatcher ops.
 struct Derivative {
+  // Runs before a tensor subclass takes the call. Shards can fit together on some ranks and not on
+  // others, so shapes that must be equal are compared while they are whole.
+  void (*check)(Arguments args) = nullptr;
+
+  // Runs in place of the op when a gradient is wanted. It gives the op's results, and after them
+  // whatever else `save` picks from.
+  Values (*forward)(Arguments args) = nullptr;
+
   // Picks the tensors and other values that `backward` needs.
-  Values (*save)(c10::ArrayRef<c10::IValue> args, c10::ArrayRef<c10::IValue> results);
+  Values (*save)(Arguments args, Arguments results);
 
   // Gives the gradients of the leading arguments, None where there is none. `grads` has an entry
   // for each tensor that the op returned, of which at least one is defined. Autograd sums the
@@ -29,14 +41,23 @@ struct Derivative {
   Values (*backward)(at::TensorList grads, const Values& saved, ArgumentSet wanted);
 };
 
-// Registers the autograd kernel of `name`, which records `derivative` and redispatches.
-void register_derivative(torch::Library& library, const char* name, Derivative derivative);
+// Registers the autograd kernel of `name`, which records `derivative`, if any, and redispatches.
+void register_autograd(torch::Library& library, const std::string& name,
+                       const Derivative* derivative);
 
-// For a backward op: differentiating through it raises.
-void register_no_derivative(torch::Library& library, const char* name);
+// Whether the running backward pass may be run again, and so must leave saved tensors as they are.
+bool graph_is_kept();
 
-// Under autocast, converts the op's floating-point tensors to the widest dtype among them.
-void register_autocast_promotion(torch::Library& library, const char* name);
+// What autocast does to a floating-point argument.
+enum class Cast : std::uint8_t {
+  kNone,
+  kWidest,   // To the widest dtype among the arguments of this kind.
+  kFitting,  // To the dtype of the first argument's arithmetic, unless it has that argument's own.
+  kLower,    // To autocast's dtype, as for a matrix product.
+};
+
+// `casts` covers the leading arguments.
+void register_autocast(torch::Library& library, const char* name, std::vector<Cast> casts);
 
 // Calls the op with this qualified name through the dispatcher, from the top.
 Values call_op(const char* name, Values args);

@@ -14,21 +14,12 @@ namespace {
 
 constexpr Checks kCheck("dtensor_rules::swiglu");
 constexpr Checks kCheckBackward("dtensor_rules::swiglu_backward");
+constexpr Checks kCheckPacked("dtensor_rules::swiglu_packed");
+constexpr Checks kCheckPackedBackward("dtensor_rules::swiglu_packed_backward");
 
-using Gradients = std::tuple<at::Tensor, at::Tensor>;
-
-at::Tensor swiglu_meta(const at::Tensor& gate, const at::Tensor& up) {
-  kCheck.floating({"gate", gate});
-  kCheck.alike({"up", up}, {"gate", gate});
-  return new_result(gate);
-}
-
-Gradients swiglu_backward_meta(const at::Tensor& grad, const at::Tensor& gate,
-                               const at::Tensor& up) {
-  kCheckBackward.floating({"gate", gate});
-  kCheckBackward.alike({"up", up}, {"gate", gate});
-  kCheckBackward.alike({"grad", grad}, {"gate", gate});
-  return {new_result(gate), new_result(up)};
+void check_inputs(const Checks& check, const at::Tensor& gate, const at::Tensor& up) {
+  check.floating({"gate", gate});
+  check.alike({"up", up}, {"gate", gate});
 }
 
 // Contiguous operands are one long row. Others, such as the halves of a packed projection, are
@@ -62,8 +53,9 @@ class Operands {
 
 template <typename Backend>
 at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
-  at::Tensor out = swiglu_meta(gate, up);
-  if (gate.numel() != 0) {
+  check_inputs(kCheck, gate, up);
+  at::Tensor out = new_result(gate);
+  if (has_work<Backend>(gate)) {
     const Operands operands(gate, up);
     Backend::run(gate.device(),
                  kernels::SwigluArgs{.in = operands.inputs(), .out = operands.output(out)});
@@ -72,9 +64,13 @@ at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
 }
 
 template <typename Backend>
-Gradients swiglu_backward(const at::Tensor& grad, const at::Tensor& gate, const at::Tensor& up) {
-  const auto [grad_gate, grad_up] = swiglu_backward_meta(grad, gate, up);
-  if (gate.numel() != 0) {
+std::tuple<at::Tensor, at::Tensor> swiglu_backward(const at::Tensor& grad, const at::Tensor& gate,
+                                                   const at::Tensor& up) {
+  check_inputs(kCheckBackward, gate, up);
+  kCheckBackward.alike({"grad", grad}, {"gate", gate});
+  const at::Tensor grad_gate = new_result(gate);
+  const at::Tensor grad_up = new_result(up);
+  if (has_work<Backend>(gate)) {
     const Operands operands(gate, up);
     const Rows grad_rows = operands.rows(grad);
     Backend::run(gate.device(), kernels::SwigluBackwardArgs{.in = operands.inputs(),
@@ -85,31 +81,82 @@ Gradients swiglu_backward(const at::Tensor& grad, const at::Tensor& gate, const 
   return {grad_gate, grad_up};
 }
 
+c10::SymDimVector half_sizes(const Checks& check, const at::Tensor& x) {
+  check.rows({"x", x});
+  TORCH_SYM_CHECK((x.sym_size(-1) % 2).sym_eq(0), check.op(), ": x has shape ", x.sym_sizes(),
+                  ", whose last dim is odd. Pack gate and up along it, in that order.");
+  return leading_sizes(x, {x.sym_size(-1) / 2});
+}
+
+kernels::SwigluInputs halves(const at::Tensor& x, const Rows& rows) {
+  const kernels::Input gate = rows.input();
+  const std::int64_t cols = x.size(-1) / 2;
+  return {.dtype = kernel_dtype(x),
+          .rows = x.numel() / x.size(-1),
+          .cols = cols,
+          .gate = gate,
+          .up = {static_cast<const char*>(gate.data) + (cols * x.element_size()), gate.stride}};
+}
+
+template <typename Backend>
+at::Tensor swiglu_packed(const at::Tensor& x) {
+  at::Tensor out = new_result(x, half_sizes(kCheckPacked, x), x.scalar_type());
+  if (has_work<Backend>(x)) {
+    const Rows rows(x, x.dim() - 1);
+    Backend::run(x.device(),
+                 kernels::SwigluArgs{.in = halves(x, rows), .out = output_rows(out, out.size(-1))});
+  }
+  return out;
+}
+
+template <typename Backend>
+at::Tensor swiglu_packed_backward(const at::Tensor& grad, const at::Tensor& x) {
+  kCheckPackedBackward.derived({"grad", grad}, x.scalar_type(), half_sizes(kCheckPackedBackward, x),
+                               {"x", x});
+  at::Tensor grad_x = new_result(x);
+  if (has_work<Backend>(x)) {
+    const Rows rows(x, x.dim() - 1);
+    const Rows grad_rows(grad, grad.dim() - 1);
+    const kernels::Output grad_gate = output_rows(grad_x, x.size(-1));
+    void* grad_up = static_cast<char*>(grad_gate.data) + (grad.size(-1) * x.element_size());
+    Backend::run(x.device(), kernels::SwigluBackwardArgs{.in = halves(x, rows),
+                                                         .grad = grad_rows.input(),
+                                                         .grad_gate = grad_gate,
+                                                         .grad_up = {grad_up, grad_gate.stride}});
+  }
+  return grad_x;
+}
+
 constexpr Derivative kDerivative{
-    .save = [](auto args, auto /*results*/) { return args.vec(); },
+    .check = [](Arguments args) { check_inputs(kCheck, args[0].toTensor(), args[1].toTensor()); },
+    .save = [](Arguments args, Arguments /*results*/) { return args.vec(); },
     .backward =
         [](at::TensorList grads, const Values& saved, ArgumentSet /*wanted*/) {
           return call_op(kCheckBackward.op(), {grads[0], saved[0], saved[1]});
         },
 };
 
+constexpr Derivative kPackedDerivative{
+    .check = [](Arguments args) { half_sizes(kCheckPacked, args[0].toTensor()); },
+    .save = [](Arguments args, Arguments /*results*/) { return args.vec(); },
+    .backward =
+        [](at::TensorList grads, const Values& saved, ArgumentSet /*wanted*/) {
+          return call_op(kCheckPackedBackward.op(), {grads[0], saved[0]});
+        },
+};
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(dtensor_rules, library) {
-  library.def("swiglu(Tensor gate, Tensor up) -> Tensor", {at::Tag::pt2_compliant_tag});
-  library.def("swiglu_backward(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)",
-              {at::Tag::pt2_compliant_tag});
-  library.impl("swiglu", c10::DispatchKey::Meta, TORCH_FN(swiglu_meta));
-  library.impl("swiglu_backward", c10::DispatchKey::Meta, TORCH_FN(swiglu_backward_meta));
-  library.impl("swiglu", c10::DispatchKey::CPU, TORCH_FN(swiglu<Cpu>));
-  library.impl("swiglu_backward", c10::DispatchKey::CPU, TORCH_FN(swiglu_backward<Cpu>));
-#ifdef DTENSOR_RULES_WITH_CUDA
-  library.impl("swiglu", c10::DispatchKey::CUDA, TORCH_FN(swiglu<Cuda>));
-  library.impl("swiglu_backward", c10::DispatchKey::CUDA, TORCH_FN(swiglu_backward<Cuda>));
-#endif
-  register_derivative(library, "swiglu", kDerivative);
-  register_no_derivative(library, "swiglu_backward");
-  register_autocast_promotion(library, "swiglu");
+  define(library, "swiglu(Tensor gate, Tensor up) -> Tensor", DTENSOR_RULES_KERNELS(swiglu),
+         &kDerivative);
+  define(library, "swiglu_backward(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)",
+         DTENSOR_RULES_KERNELS(swiglu_backward));
+  define(library, "swiglu_packed(Tensor x) -> Tensor", DTENSOR_RULES_KERNELS(swiglu_packed),
+         &kPackedDerivative);
+  define(library, "swiglu_packed_backward(Tensor grad, Tensor x) -> Tensor",
+         DTENSOR_RULES_KERNELS(swiglu_packed_backward));
+  register_autocast(library, "swiglu", {Cast::kWidest, Cast::kWidest});
 }
 
 }  // namespace dtensor_rules::ops

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 
+#include <algorithm>
 #include <optional>
 
 namespace dtensor_rules::ops {
@@ -26,6 +27,17 @@ std::optional<std::int64_t> merged_stride(const at::Tensor& tensor, std::int64_t
     count *= tensor.size(dim);
   }
   return stride;
+}
+
+// The stride of the dim that lies `back` dims from the end, 0 where it is broadcast.
+std::int64_t broadcast_stride(const at::Tensor& tensor, std::int64_t back) {
+  return back <= tensor.dim() && tensor.size(-back) != 1 ? tensor.stride(-back) : 0;
+}
+
+bool same_sizes(c10::SymIntArrayRef sizes, c10::SymIntArrayRef expected) {
+  return std::ranges::equal(sizes, expected, [](const c10::SymInt& a, const c10::SymInt& b) {
+    return a.sym_eq(b).expect_true(__FILE__, __LINE__);
+  });
 }
 
 }  // namespace
@@ -53,14 +65,43 @@ void Checks::same_dtype(Named arg, Named other) const {
 void Checks::alike(Named arg, Named other) const {
   same_device(arg, other);
   same_dtype(arg, other);
-  const c10::SymIntArrayRef sizes = arg.tensor.sym_sizes();
-  const c10::SymIntArrayRef expected = other.tensor.sym_sizes();
-  bool equal = sizes.size() == expected.size();
-  for (std::size_t dim = 0; equal && dim < sizes.size(); ++dim) {
-    equal = sizes[dim].sym_eq(expected[dim]).expect_true(__FILE__, __LINE__);
-  }
-  TORCH_CHECK(equal, op_, ": ", arg.name, " has shape ", sizes, " but ", other.name, " has shape ",
-              expected, ". Give them the same shape.");
+  shape(arg, other.tensor.sym_sizes(), other);
+}
+
+void Checks::fitting(Named arg, Named other) const {
+  same_device(arg, other);
+  const at::ScalarType dtype = arg.tensor.scalar_type();
+  const at::ScalarType own = other.tensor.scalar_type();
+  TORCH_CHECK(dtype == own || dtype == widened(own), op_, ": ", arg.name, " has dtype ",
+              dtype_name(dtype), " but ", other.name, " has dtype ", dtype_name(own), ". Give ",
+              arg.name, " the dtype of ", other.name, ", or float32 for a 16-bit ", other.name,
+              ".");
+}
+
+void Checks::shape(Named arg, c10::SymIntArrayRef expected, Named other) const {
+  TORCH_CHECK(same_sizes(arg.tensor.sym_sizes(), expected), op_, ": ", arg.name, " has shape ",
+              arg.tensor.sym_sizes(), " but ", other.name, " has shape ", other.tensor.sym_sizes(),
+              ". Give ", arg.name, " the shape ", expected, ".");
+}
+
+void Checks::derived(Named arg, at::ScalarType dtype, c10::SymIntArrayRef sizes,
+                     Named other) const {
+  same_device(arg, other);
+  TORCH_CHECK(arg.tensor.scalar_type() == dtype, op_, ": ", arg.name, " has dtype ",
+              dtype_name(arg.tensor.scalar_type()), ". Convert it to ", dtype_name(dtype), ".");
+  shape(arg, sizes, other);
+}
+
+void Checks::rows(Named arg) const {
+  floating(arg);
+  TORCH_CHECK(arg.tensor.dim() > 0, op_, ": ", arg.name,
+              " has shape [], so it has no last dim. Give it at least one dim.");
+}
+
+c10::SymDimVector leading_sizes(const at::Tensor& tensor, std::initializer_list<c10::SymInt> tail) {
+  c10::SymDimVector sizes(tensor.sym_sizes().begin(), tensor.sym_sizes().end() - 1);
+  sizes.append(tail.begin(), tail.end());
+  return sizes;
 }
 
 std::string dtype_name(at::ScalarType dtype) {
@@ -105,6 +146,42 @@ Rows::Rows(const at::Tensor& tensor, std::int64_t dim)
   } else {
     tensor_ = tensor.contiguous();
   }
+}
+
+bool describe_broadcast(at::IntArrayRef sizes, bool whole_rows, kernels::Extents& extents,
+                        std::initializer_list<BroadcastOperand> operands) {
+  extents = {.dims = 0, .sizes = {1}, .rows = 1};
+  for (const auto [tensor, view] : operands) {
+    *view = {.data = tensor->const_data_ptr(), .strides = {}};
+  }
+  for (std::int64_t back = 1; back <= std::ssize(sizes); ++back) {
+    const std::int64_t size = sizes[sizes.size() - back];
+    if (size == 1) {
+      continue;
+    }
+    const int last = extents.dims - 1;
+    const auto continues = [&](const BroadcastOperand& operand) {
+      return broadcast_stride(*operand.tensor, back) ==
+             operand.view->strides[last] * extents.sizes[last];
+    };
+    if (last >= (whole_rows ? 1 : 0) && std::ranges::all_of(operands, continues)) {
+      extents.sizes[last] *= size;
+      continue;
+    }
+    if (extents.dims == kernels::kMaxDims) {
+      return false;
+    }
+    for (const auto [tensor, view] : operands) {
+      view->strides[extents.dims] = broadcast_stride(*tensor, back);
+    }
+    extents.sizes[extents.dims++] = size;
+  }
+  extents.dims = std::max(extents.dims, 1);
+  extents.rows = c10::multiply_integers(sizes) / extents.sizes[0];
+  return std::ranges::all_of(operands, [&](const BroadcastOperand& operand) {
+    return whole_rows ? operand.view->strides[0] == 1 || operand.tensor->size(-1) == 1
+                      : operand.view->strides[0] <= 1;
+  });
 }
 
 }  // namespace dtensor_rules::ops

@@ -4,6 +4,8 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <initializer_list>
+#include <optional>
 #include <string>
 
 #include "kernels/types.h"
@@ -28,10 +30,24 @@ class Checks {
   void same_dtype(Named arg, Named other) const;
   // The same device, dtype and shape.
   void alike(Named arg, Named other) const;
+  // The same device, and the dtype of `other` or of its arithmetic.
+  void fitting(Named arg, Named other) const;
+  // A shape that follows from `other`'s.
+  void shape(Named arg, c10::SymIntArrayRef expected, Named other) const;
+  // The device of `other`, and a dtype and shape that follow from its own.
+  void derived(Named arg, at::ScalarType dtype, c10::SymIntArrayRef sizes, Named other) const;
+  // A floating-point tensor that has a last dim.
+  void rows(Named arg) const;
 
  private:
   const char* op_;
 };
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+// The sizes but the last, followed by `tail`.
+c10::SymDimVector leading_sizes(const at::Tensor& tensor,
+                                std::initializer_list<c10::SymInt> tail = {});
 
 // As Python spells it, such as "torch.float32".
 std::string dtype_name(at::ScalarType dtype);
@@ -50,16 +66,55 @@ kernels::Dtype kernel_dtype(const at::Tensor& tensor);
 class Rows {
  public:
   Rows(const at::Tensor& tensor, std::int64_t dim);
+  Rows(const OptionalTensor& tensor, std::int64_t dim)
+      : Rows(tensor ? Rows(*tensor, dim) : Rows()) {}
 
-  [[nodiscard]] kernels::Input input() const { return {tensor_.const_data_ptr(), stride_}; }
+  // Null without a tensor.
+  [[nodiscard]] kernels::Input input() const {
+    return {tensor_.defined() ? tensor_.const_data_ptr() : nullptr, stride_};
+  }
 
  private:
+  Rows() = default;
+
   at::Tensor tensor_;
-  std::int64_t stride_;
+  std::int64_t stride_ = 0;
 };
 
 inline kernels::Output output_rows(const at::Tensor& result, std::int64_t cols) {
   return {result.mutable_data_ptr(), cols};
 }
+
+// One run of a kernel that takes a Split. Under `measure` the result gets the lines' statistics,
+// and otherwise the kernel's output.
+class Pass {
+ public:
+  Pass(const at::Tensor& result, bool measure, const OptionalTensor& given)
+      : result_(result.mutable_data_ptr()),
+        measure_(measure),
+        given_(given ? given->contiguous() : at::Tensor()) {}
+
+  [[nodiscard]] kernels::Output output(std::int64_t cols) const {
+    return measure_ ? kernels::Output{} : kernels::Output{result_, cols};
+  }
+  [[nodiscard]] kernels::Split split() const {
+    return {measure_ ? result_ : nullptr, given_.defined() ? given_.const_data_ptr() : nullptr};
+  }
+
+ private:
+  void* result_;
+  bool measure_;
+  at::Tensor given_;
+};
+
+struct BroadcastOperand {
+  const at::Tensor* tensor;
+  kernels::Broadcast* view;
+};
+
+// Describes operands broadcast to `sizes`, merging the dims that all of them walk as one. Under
+// `whole_rows` the last dim stays a dim of its own. Fails on a layout that kernels do not take.
+bool describe_broadcast(at::IntArrayRef sizes, bool whole_rows, kernels::Extents& extents,
+                        std::initializer_list<BroadcastOperand> operands);
 
 }  // namespace dtensor_rules::ops

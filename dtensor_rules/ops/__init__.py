@@ -1,8 +1,26 @@
-"""Fused ops that take plain tensors and DTensors alike, also at ``torch.ops.dtensor_rules``."""
+"""Fused ops that take plain tensors and DTensors alike, also at ``torch.ops.dtensor_rules``.
+
+Each op's sharding rule stands beside it. Where a rule splits a dim that the op reduces, the op's
+collective form runs the steps in ``torch.ops.dtensor_rules_local`` and exchanges statistics between
+them.
+"""
 
 from dtensor_rules.ops._add import add
-from dtensor_rules.ops._rms_norm import rms_norm
-from dtensor_rules.ops._softmax import softmax
-from dtensor_rules.ops._swiglu import swiglu
+from dtensor_rules.ops._cross_entropy import cross_entropy, linear_cross_entropy
+from dtensor_rules.ops._rms_norm import add_rms_norm, rms_norm
+from dtensor_rules.ops._rope import rope
+from dtensor_rules.ops._softmax import log_softmax, softmax
+from dtensor_rules.ops._swiglu import swiglu, swiglu_packed
 
-__all__ = ["add", "rms_norm", "softmax", "swiglu"]
+__all__ = [
+    "add",
+    "add_rms_norm",
+    "cross_entropy",
+    "linear_cross_entropy",
+    "log_softmax",
+    "rms_norm",
+    "rope",
+    "softmax",
+    "swiglu",
+    "swiglu_packed",
+]

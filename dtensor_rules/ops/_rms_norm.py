@@ -1,13 +1,16 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from dtensor_rules.sharding import register
+from dtensor_rules.sharding import ShardContext, register
 
-_rms_norm: Callable[..., torch.Tensor] = torch.ops.dtensor_rules.rms_norm.default
+_rms_norm: Callable[..., Tensor] = torch.ops.dtensor_rules.rms_norm.default
+_add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = torch.ops.dtensor_rules.add_rms_norm.default
+_local = torch.ops.dtensor_rules_local
 
 
-def rms_norm(x: torch.Tensor, weight: torch.Tensor | None, eps: float = 1e-6) -> torch.Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
     """``x * rsqrt(mean(x * x) + eps) * weight`` over the last dim, in the dtype of ``x``.
 
     ``weight`` has shape ``[x.shape[-1]]`` and the dtype of ``x``, or float32 for a 16-bit ``x``.
@@ -16,5 +19,55 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor | None, eps: float = 1e-6) ->
     return _rms_norm(x, weight, eps)
 
 
-register("dtensor_rules::rms_norm", "x[... _], weight[_] -> [... _]")
-register("dtensor_rules::rms_norm_backward", "grad[... _], x[... _], weight[_] -> [... _], sum[_]")
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    """``rms_norm(x + residual, weight, eps)`` and ``x + residual``, for tensors of one shape."""
+    return _add_rms_norm(x, residual, weight, eps)
+
+
+def _split_add(
+    shard: ShardContext,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor]:
+    squares, total = _local.rms_norm_measure.default(x, residual)
+    total = x if residual is None else total
+    squares = shard.all_reduce(squares, "h")
+    return _local.rms_norm_finish.default(squares, shard.size("h"), total, weight, eps), total
+
+
+def _split(shard: ShardContext, x: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
+    return _split_add(shard, x, None, weight, eps)[0]
+
+
+def _split_backward(
+    shard: ShardContext,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_grad: bool = True,
+    grad_sum: Tensor | None = None,
+) -> object:
+    sums = shard.all_reduce(_local.rms_norm_backward_measure.default(grad, x, weight), "h")
+    return _local.rms_norm_backward_finish.default(
+        sums, shard.size("h"), grad, x, weight, eps, weight_grad, grad_sum
+    )
+
+
+register(
+    "dtensor_rules::rms_norm", "x[... h], weight[h] -> [... h]; collective h", collective=_split
+)
+register(
+    "dtensor_rules::add_rms_norm",
+    "x[... h], residual[... h], weight[h] -> [... h], [... h]; collective h",
+    collective=_split_add,
+)
+register(
+    "dtensor_rules::rms_norm_backward",
+    "grad[... h], x[... h], weight[h], grad_sum[... h] -> [... h], sum[h]; collective h",
+    collective=_split_backward,
+)

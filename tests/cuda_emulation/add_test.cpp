@@ -18,14 +18,13 @@ void test_matrix(Dtype dtype, const Case& shape, int64_t b_rows, int64_t b_cols,
   const kernels::Broadcast first{a.input().data, {1, a.input().stride}};
   const kernels::Broadcast second{b.input().data,
                                   {b_cols == 1 ? 0 : 1, b_rows == 1 ? 0 : b.input().stride}};
-  run_cuda(kernels::AddArgs{.dtype = dtype,
-                            .dims = shape.rows == 1 ? 1 : 2,
-                            .sizes = {shape.cols, shape.rows},
-                            .numel = shape.rows * shape.cols,
-                            .a = swap ? second : first,
-                            .b = swap ? first : second,
-                            .out = out.output().data},
-           {});
+  run_cuda(
+      kernels::AddArgs{.dtype = dtype,
+                       .extents = {shape.rows == 1 ? 1 : 2, {shape.cols, shape.rows}, shape.rows},
+                       .a = swap ? second : first,
+                       .b = swap ? first : second,
+                       .out = out.output().data},
+      {});
   out.expect("out", 0, [&](int64_t row, int64_t col) {
     return a.at(row, col) + b.at(row % b_rows, col % b_cols);
   });
@@ -37,9 +36,7 @@ void test_most_dims(Dtype dtype) {
   Matrix b(dtype, 6, 16);
   Matrix out(dtype, 72, 16);
   run_cuda(kernels::AddArgs{.dtype = dtype,
-                            .dims = 6,
-                            .sizes = {16, 2, 2, 3, 3, 2},
-                            .numel = int64_t{72} * 16,
+                            .extents = {6, {16, 2, 2, 3, 3, 2}, 72},
                             .a = {a.randomise().input().data, {1, 16, 0, 32, 0, 96}},
                             .b = {b.randomise().input().data, {1, 0, 16, 0, 32, 0}},
                             .out = out.output().data},

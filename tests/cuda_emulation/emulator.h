@@ -21,6 +21,9 @@ extern dim3 blockIdx;
 extern dim3 blockDim;
 extern dim3 gridDim;
 
+// Device assertions are counted, so that a test can expect them.
+inline int failed_assertions = 0;
+
 // Aborts on a geometry that CUDA refuses, and when threads wait for others that never arrive.
 void run_grid(std::int64_t blocks, dim3 block, std::size_t shared_bytes,
               const std::function<void()>& kernel);

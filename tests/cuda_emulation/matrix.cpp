@@ -42,6 +42,15 @@ std::vector<Dtype> same_or_wider(Dtype dtype) {
   return size_of(dtype) == 2 ? std::vector{dtype, Dtype::kFloat32} : std::vector{dtype};
 }
 
+std::vector<std::pair<int64_t, int64_t>> pieces_of(int64_t cols) {
+  // Long rows are cut between full packs.
+  const int64_t first = cols < 16 ? 1 : cols / 16 * 8;
+  if (cols == first) {
+    return {{0, cols}};
+  }
+  return {{0, first}, {first, cols - first}};
+}
+
 Layout Case::layout_of(int operand) const {
   return operand == odd_operand ? layout : Layout{};
 }
@@ -107,6 +116,17 @@ Matrix& Matrix::add_special_values() {
   return *this;
 }
 
+Matrix& Matrix::sum_rows() {
+  for (int64_t i = cols_; i < rows_ * cols_; ++i) {
+    set(0, i % cols_, at(0, i % cols_) + at(i / cols_, i % cols_));
+  }
+  return *this;
+}
+
+void* Matrix::row(int64_t index) {
+  return &bytes_[byte_of(index, 0)];
+}
+
 int64_t Matrix::byte_of(int64_t row, int64_t col) const {
   return (layout_.offset + (row * (cols_ + layout_.gap)) + col) * size_of(dtype_);
 }
@@ -127,12 +147,12 @@ void Matrix::set(int64_t row, int64_t col, double value) {
   });
 }
 
-kernels::Input Matrix::input() const {
-  return {&bytes_[byte_of(0, 0)], cols_ + layout_.gap};
+kernels::Input Matrix::input(int64_t first) const {
+  return {&bytes_[byte_of(0, first)], cols_ + layout_.gap};
 }
 
-kernels::Output Matrix::output() {
-  return {&bytes_[byte_of(0, 0)], cols_ + layout_.gap};
+kernels::Output Matrix::output(int64_t first) {
+  return {&bytes_[byte_of(0, first)], cols_ + layout_.gap};
 }
 
 void Matrix::expect(const char* name, double scale,

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <utility>
 #include <vector>
 
 #include "kernels/types.h"
@@ -50,11 +51,16 @@ class Matrix {
   // Rows 0 to 3 get a NaN, a +inf, a run of -inf, and only -inf.
   Matrix& add_special_values();
 
+  // Adds the rows up in the first, as an all-reduce does.
+  Matrix& sum_rows();
+
+  void* row(int64_t index);
   [[nodiscard]] double at(int64_t row, int64_t col) const;
   void set(int64_t row, int64_t col, double value);
 
-  [[nodiscard]] kernels::Input input() const;
-  kernels::Output output();
+  // From column `first` on.
+  [[nodiscard]] kernels::Input input(int64_t first = 0) const;
+  kernels::Output output(int64_t first = 0);
 
   // Aborts unless each element is `exact(row, col)` rounded, give or take a few roundings of the
   // arithmetic at `scale`, and the gaps are untouched.
@@ -70,5 +76,31 @@ class Matrix {
   Layout layout_;
   std::vector<unsigned char> bytes_;
 };
+
+// Where the arithmetic on `dtype` is done.
+inline Dtype widened(Dtype dtype) {
+  return same_or_wider(dtype).back();
+}
+
+// The first column and the width of each piece, where rows are split in two.
+std::vector<std::pair<int64_t, int64_t>> pieces_of(int64_t cols);
+
+// Calls `run(first, size, split)` on whole lines, or in both passes on each of their pieces.
+// `statistics` has a row for each piece.
+template <typename F>
+void run_lines(bool split, int64_t size, Matrix statistics, bool add_up, const F& run) {
+  if (!split) {
+    run(0, size, kernels::Split{});
+    return;
+  }
+  int64_t index = 0;
+  for (const auto& [first, length] : pieces_of(size)) {
+    run(first, length, kernels::Split{statistics.row(index++), nullptr});
+  }
+  const void* given = (add_up ? statistics.sum_rows() : statistics).row(0);
+  for (const auto& [first, length] : pieces_of(size)) {
+    run(first, length, kernels::Split{nullptr, given});
+  }
+}
 
 }  // namespace dtensor_rules::emulation

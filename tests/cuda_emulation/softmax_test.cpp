@@ -9,7 +9,8 @@ namespace dtensor_rules::emulation {
 namespace {
 
 // Each row of `shape` is a [cols / inner, inner] slice, reduced along its first dim.
-void test_lines(Dtype dtype, Dtype out_dtype, const Case& shape, int64_t inner) {
+void test_lines(Dtype dtype, Dtype out_dtype, const Case& shape, int64_t inner, bool log = false,
+                bool split = false) {
   Matrix x(dtype, shape, 0);
   Matrix out(out_dtype, shape, 1);
   Matrix grad(out_dtype, shape, 0);
@@ -19,10 +20,15 @@ void test_lines(Dtype dtype, Dtype out_dtype, const Case& shape, int64_t inner) 
   if (shape.special) {
     x.add_special_values();
   }
-  const kernels::SoftmaxShape lines{shape.rows, shape.cols / inner, inner};
+  const int64_t size = shape.cols / inner;
+  const int64_t lines = shape.rows * inner;
+  const int64_t pieces = std::ssize(pieces_of(size));
+  const auto kind = [&](int64_t length) {
+    return kernels::SoftmaxKind{dtype, out_dtype, log, {shape.rows, length, inner}};
+  };
   const auto line_of = [&](int64_t row, int64_t col) { return (row * inner) + (col % inner); };
   const auto sums = [&](const auto& term) {
-    std::vector<long double> totals(shape.rows * inner);
+    std::vector<long double> totals(lines);
     for (int64_t i = 0; i < shape.rows * shape.cols; ++i) {
       totals[line_of(i / shape.cols, i % shape.cols)] += term(i / shape.cols, i % shape.cols);
     }
@@ -35,18 +41,30 @@ void test_lines(Dtype dtype, Dtype out_dtype, const Case& shape, int64_t inner) 
     return std::isinf(value) ? std::nan("") : value;
   };
   const std::vector<double> totals = sums(weight);
-  run_cuda(kernels::SoftmaxArgs{dtype, out_dtype, lines, x.input(), out.output()}, {});
-  out.expect("out", 0, [&](int64_t row, int64_t col) {
-    return weight(row, col) / totals[line_of(row, col)];
+  run_lines(split, size, Matrix(widened(dtype), pieces, 2 * lines), false,
+            [&](int64_t first, int64_t length, kernels::Split pass) {
+              run_cuda(kernels::SoftmaxArgs{kind(length), x.input(first * inner),
+                                            out.output(first * inner), pass, pieces},
+                       {});
+            });
+  out.expect("out", log ? 1 : 0, [&](int64_t row, int64_t col) {
+    const double share = weight(row, col) / totals[line_of(row, col)];
+    return log ? std::log(share) : share;
   });
 
-  const std::vector<double> dots =
-      sums([&](int64_t row, int64_t col) { return grad.at(row, col) * out.at(row, col); });
-  run_cuda(kernels::SoftmaxBackwardArgs{dtype, out_dtype, lines, grad.input(), out.input(),
-                                        grad_x.output()},
-           {});
-  grad_x.expect("grad_x", 3.0 / static_cast<double>(lines.size), [&](int64_t row, int64_t col) {
-    return out.at(row, col) * (grad.at(row, col) - dots[line_of(row, col)]);
+  const std::vector<double> dots = sums(
+      [&](int64_t row, int64_t col) { return grad.at(row, col) * (log ? 1 : out.at(row, col)); });
+  run_lines(split, size, Matrix(widened(dtype), pieces, lines), true,
+            [&](int64_t first, int64_t length, kernels::Split pass) {
+              run_cuda(kernels::SoftmaxBackwardArgs{kind(length), grad.input(first * inner),
+                                                    out.input(first * inner),
+                                                    grad_x.output(first * inner), pass},
+                       {});
+            });
+  grad_x.expect("grad_x", log ? 3 : 3.0 / static_cast<double>(size), [&](int64_t row, int64_t col) {
+    const double dot = dots[line_of(row, col)];
+    return log ? grad.at(row, col) - (std::exp(out.at(row, col)) * dot)
+               : out.at(row, col) * (grad.at(row, col) - dot);
   });
 }
 
@@ -60,7 +78,9 @@ void test_large_logits(Dtype dtype, int64_t size, int64_t inner) {
   for (int64_t col = 0; col < size * inner; ++col) {
     x.set(0, col, is_peak(col) ? -2048 : -8192);
   }
-  run_cuda(kernels::SoftmaxArgs{dtype, dtype, {1, size, inner}, x.input(), out.output()}, {});
+  run_cuda(
+      kernels::SoftmaxArgs{{dtype, dtype, false, {1, size, inner}}, x.input(), out.output(), {}, 0},
+      {});
   out.expect("out", 0, [&](int64_t /*row*/, int64_t col) { return is_peak(col) ? 1 : 0; });
 }
 
@@ -72,6 +92,11 @@ void test(Dtype dtype, const Case& shape) {
         test_lines(dtype, out_dtype, shape, inner);
       }
     }
+  }
+  if (shape.rows > 1 && shape.rows < 7) {
+    const int64_t inner = shape.cols == 33 && !shape.special ? 11 : 1;
+    test_lines(dtype, dtype, shape, inner, /*log=*/true, /*split=*/false);
+    test_lines(dtype, widened(dtype), shape, inner, /*log=*/shape.rows == 5, /*split=*/true);
   }
 }
 

@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from dtensor_rules import ops
-from tests.op_table import DEVICES, OPS, differentiate, upstream
+from tests.op_table import BY_NAME, DEVICES, OPS, as_list, differentiate, is_floating, upstream
 
 every_op = pytest.mark.parametrize("op", OPS, ids=str)
 every_device = pytest.mark.parametrize("device", DEVICES)
-REGISTERED = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("dtensor_rules::")]
+REGISTERED = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("dtensor_rules")]
 
 
 def assert_same(actual, expected):
@@ -37,7 +37,18 @@ class EveryOp(torch.nn.Module):
     def forward(self, x, weight):
         normed = ops.add(ops.rms_norm(x, weight, 1e-5), weight)
         mixed = ops.swiglu(normed, ops.rms_norm(x, None).flip(0))
+        mixed, total = ops.add_rms_norm(mixed, x, weight)
+        turned = ops.rope(torch.cat([mixed, total], -1), x[0].cos(), x[0].sin())
+        logits = ops.log_softmax(ops.swiglu_packed(turned))
+        target = x.argmax(-1)
+        losses = ops.cross_entropy(logits, target, reduction="none")
+        loss = ops.linear_cross_entropy(logits, weight.diag(), target, label_smoothing=0.5)
+        mixed = logits * losses[..., None] / loss
         return ops.softmax(ops.softmax(mixed.transpose(0, 1), dim=1))
+
+
+def leaves(tensors):
+    return [t.requires_grad_(is_floating(t)) for t in tensors]
 
 
 def model_inputs(batch, length, width, device="cpu"):
@@ -70,12 +81,10 @@ def test_opcheck(op, device):
     tensors[0] = tensors[0].mT.contiguous().mT
     with Recorder() as recorder:
         differentiate(op.function, tensors, {}, upstream)
+    torch.library.opcheck(op.overload, leaves(tensors))
     for func, args in recorder.calls:
-        differentiable = func is op.overload
-        torch.library.opcheck(
-            func,
-            [a.detach().requires_grad_(differentiable) if torch.is_tensor(a) else a for a in args],
-        )
+        if func is not op.overload:
+            torch.library.opcheck(func, [a.detach() if torch.is_tensor(a) else a for a in args])
 
 
 @every_op
@@ -92,19 +101,19 @@ def test_meta_results_are_like_real_ones(op):
 @every_op
 @every_device
 def test_gradcheck(op, device):
-    tensors = [t.requires_grad_() for t in op.typical.tensors(torch.float64, device)]
+    tensors = leaves(op.typical.tensors(torch.float64, device))
     assert torch.autograd.gradcheck(op.function, tensors)
 
 
 @every_op
 def test_double_backward_works_or_says_that_it_does_not(op):
-    tensors = [t.requires_grad_() for t in op.typical.tensors(torch.float64)]
-    if op.name == "add":
+    tensors = leaves(op.typical.tensors(torch.float64))
+    if op.name in ("add", "rope"):
         assert torch.autograd.gradgradcheck(op.function, tensors)
         return
-    out = op.function(*tensors)
+    out = as_list(op.function(*tensors))[0]
     (grad,) = torch.autograd.grad(out, tensors[0], upstream(out), create_graph=True)
-    with pytest.raises(NotImplementedError, match=f"{op}_backward.*double backward"):
+    with pytest.raises(NotImplementedError, match="_backward has no .* double backward"):
         (grad.square().sum() + tensors[0].sum()).backward()
 
 
@@ -116,14 +125,18 @@ def test_forward_mode_and_functional_gradients_are_refused(op):
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(lambda x: op.function(x, *rest), (x,), (x,))
     with pytest.raises(RuntimeError, match="functorch"):
-        torch.func.grad(lambda x: op.function(x, *rest).sum())(x)
+        torch.func.grad(lambda x: as_list(op.function(x, *rest))[0].sum())(x)
 
 
 @every_op
 def test_vmap(op):
     x, *rest = op.typical.tensors()
-    batched = torch.vmap(lambda x: op.function(x, *rest))(torch.stack([x, -x]))
-    assert_same(batched, torch.stack([op.function(x, *rest), op.function(-x, *rest)]))
+
+    def first_result(x):
+        return as_list(op.function(x, *rest))[0]
+
+    batched = torch.vmap(first_result)(torch.stack([x, -x]))
+    assert_same(batched, torch.stack([first_result(x), first_result(-x)]))
 
 
 def test_a_saved_tensor_that_changed_is_noticed():
@@ -157,7 +170,7 @@ def test_activation_checkpointing(use_reentrant):
 @every_op
 def test_wrapper_subclass(op):
     first = op.typical.tensors()
-    second = [t * 2 + 1 for t in first]
+    second = [t * 2 + 1 if is_floating(t) else t.flip(0) for t in first]
     pairs = [TwoTensor(a, b) for a, b in zip(first, second, strict=True)]
     results = differentiate(op.function, pairs, {}, lambda y: TwoTensor(upstream(y), upstream(y)))
     assert_same([t.a for t in results], differentiate(op.function, first, {}, upstream))
@@ -169,7 +182,10 @@ def test_autocast(device):
     x, weight = model_inputs(2, 3, 20, device)
     short, short_weight = x.bfloat16(), weight.bfloat16()
     with torch.autocast(device, torch.bfloat16):
-        for function, reference in ((ops.add, torch.add), (ops.swiglu, OPS[-1].reference)):
+        for function, reference in (
+            (ops.add, torch.add),
+            (ops.swiglu, BY_NAME["swiglu"].reference),
+        ):
             assert function(short, short).dtype == torch.bfloat16
             torch.testing.assert_close(
                 differentiate(function, [x, short], {}, upstream),
@@ -178,6 +194,12 @@ def test_autocast(device):
         assert ops.softmax(short).dtype == torch.softmax(short, -1).dtype
         assert ops.rms_norm(short, weight).dtype == torch.bfloat16
         assert_same(ops.rms_norm(x, short_weight), ops.rms_norm(x, short_weight.float()))
+        assert_same(ops.add_rms_norm(short, x, weight), ops.add_rms_norm(short.float(), x, weight))
+        assert_same(ops.rope(x, short, short), ops.rope(x, short.float(), short.float()))
+        target = x.argmax(-1)
+        assert ops.cross_entropy(short, target).dtype == torch.float32
+        loss = ops.linear_cross_entropy(x, weight.diag(), target)
+    assert_same(loss, ops.linear_cross_entropy(short, short_weight.diag(), target))
 
 
 def test_make_fx_traces_forward_and_backward_with_symbolic_sizes():
@@ -186,7 +208,8 @@ def test_make_fx_traces_forward_and_backward_with_symbolic_sizes():
 
     graph = make_fx(step, tracing_mode="symbolic")(*model_inputs(2, 3, 20), torch.randn(3, 2, 20))
     traced = {n.target.name() for n in graph.graph.nodes if hasattr(n.target, "name")}
-    assert {op.overload.name() for op in OPS} | {"dtensor_rules::rms_norm_backward"} <= traced
+    assert {op.overload.name() for op in OPS} <= {n.removesuffix("_forward") for n in traced}
+    assert "dtensor_rules::rms_norm_backward" in traced
     other = [*model_inputs(5, 4, 9), torch.randn(4, 5, 9)]
     assert_same(graph(*other), step(*other))
 
@@ -203,7 +226,10 @@ def test_export_keeps_sizes_dynamic():
 def test_sizes_that_depend_on_data():
     def select(x, weight):
         rows = x[x[:, 0] > 0]
-        return ops.softmax(ops.swiglu(ops.add(ops.rms_norm(rows, weight), weight), rows))
+        mixed = ops.softmax(ops.swiglu(ops.add(ops.rms_norm(rows, weight), weight), rows))
+        target = rows.argmax(-1)
+        loss = ops.linear_cross_entropy(ops.rope(mixed, weight, weight), weight.diag(), target)
+        return ops.cross_entropy(mixed, target, reduction="none") + loss
 
     inputs = [torch.randn(9, 4), torch.randn(4)]
     assert_same(make_fx(select, tracing_mode="symbolic")(*inputs)(*inputs), select(*inputs))

@@ -10,12 +10,22 @@ import pytest
 import torch
 
 from dtensor_rules import ops
-from tests.op_table import DEVICES, DTYPES, OPS, assert_matches_float64, differentiate, upstream
+from tests.op_table import (
+    BY_NAME,
+    DEVICES,
+    DTYPES,
+    LOSS_OPTIONS,
+    OPS,
+    Sample,
+    Target,
+    assert_matches_float64,
+    differentiate,
+    upstream,
+)
 
 every_op = pytest.mark.parametrize("op", OPS, ids=str)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 short_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-BY_NAME = {op.name: op for op in OPS}
 
 
 @pytest.fixture(params=DEVICES)
@@ -33,7 +43,8 @@ def test_values_and_gradients(op, dtype, device):
 
 def _inside(t, padded_shape, index):
     """A copy of `t` among NaNs, which a stray read would spread."""
-    return t.new_full(padded_shape, math.nan)[index].view(t.shape).copy_(t)
+    filler = math.nan if t.is_floating_point() else 2**40
+    return t.new_full(padded_shape, filler)[index].view(t.shape).copy_(t)
 
 
 LAYOUTS = {
@@ -118,6 +129,61 @@ def test_rms_norm_with_a_frozen_weight(device):
     assert torch.equal(actual, expected)
 
 
+@pytest.mark.parametrize("used", [0, 1])
+def test_add_rms_norm_with_one_result_unused(used, device):
+    op = BY_NAME["add_rms_norm"]
+    x, residual, weight = op.typical.tensors(torch.float64, device)
+    actual, expected = (
+        differentiate(lambda *t, f=f: f(*t, weight)[used], [x, residual], {}, upstream)
+        for f in (op.function, op.reference)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+@short_dtypes
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_takes_float32_tables(dtype, interleaved, device):
+    x, cos, sin = Sample((3, 7, 64), (7, 32), (7, 32)).tensors(device=device)
+    assert_matches_float64(BY_NAME["rope"], [x.to(dtype), cos, sin], {"interleaved": interleaved})
+
+
+LOSSES = pytest.mark.parametrize("op", [op for op in OPS if op.widens], ids=str)
+
+
+@LOSSES
+@pytest.mark.parametrize("options", LOSS_OPTIONS, ids=str)
+def test_ignored_tokens(op, options, device):
+    *operands, target = op.typical.tensors(device=device)
+    assert_matches_float64(op, [*operands, torch.full_like(target, -100)], options)
+    assert_matches_float64(op, [*operands, target.clamp_min(2)], {**options, "ignore_index": 2})
+
+
+@LOSSES
+def test_loss_of_large_logits(op, device):
+    first, *rest = op.typical.tensors(torch.float64, device)
+    assert_matches_float64(op, [first * 1e4, *rest], {"reduction": "none"})
+
+
+@pytest.mark.parametrize("trained", [(0,), (1,), (0, 1)], ids=str)
+def test_linear_cross_entropy_runs_backward_again_on_a_kept_graph(trained, device):
+    op = BY_NAME["linear_cross_entropy"]
+    tensors = op.typical.tensors(torch.float64, device)
+    leaves = [tensors[i].requires_grad_() for i in trained]
+    expected = torch.autograd.grad(op.reference(*tensors) * 3, leaves)
+    loss = op.function(*tensors) * 3
+    for options in ({"retain_graph": True}, {"create_graph": True}, {}):
+        torch.testing.assert_close(torch.autograd.grad(loss, leaves, **options), expected)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_linear_cross_entropy_never_holds_all_the_logits(reduction):
+    tensors = Sample((1024, 8), (4096, 8), Target((1024,), 4096)).tensors()
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        differentiate(ops.linear_cross_entropy, tensors, {"reduction": reduction}, upstream)
+    largest = max(e.self_cpu_memory_usage for e in profile.events() if e.name == "aten::empty")
+    assert 0 < largest <= 1024 * 4096 * 4 / 4
+
+
 def test_long_sums_stay_accurate(device):
     """Equal terms are the worst case: every addition rounds the same way."""
     many_rows = [torch.full((300_000, 4), 0.3, device=device), torch.ones(4, device=device)]
@@ -148,11 +214,11 @@ def test_bits_do_not_depend_on_the_run_or_the_threads(op, device):
 
 @every_op
 def test_offsets_beyond_32_bits(op, device):
-    """Only the two rows are touched, so the rest of the storage stays virtual on CPU."""
-    x = torch.empty_strided((2, 40), (2**31 + 8, 1), dtype=torch.bfloat16, device=device)
-    x.copy_(torch.randn(2, 40))
-    second = x[1] if op.name == "rms_norm" else x
-    assert_matches_float64(op, [x, second][: len(op.typical.shapes)], {})
+    """Only three slices are touched, so the rest of the storage stays virtual on CPU."""
+    x, *rest = op.typical.tensors(torch.bfloat16, device)
+    strides = (2**30 + 8, *x.stride()[1:])
+    far = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=device).copy_(x)
+    assert_matches_float64(op, [far, *rest], {})
 
 
 INSTRUCTION_SETS = ("DEFAULT", "AVX2", "AVX512")

@@ -13,15 +13,11 @@ void add_segment(const AddArgs& args, int64_t row, int64_t col, int64_t length) 
   const bool b_varies = args.b.strides[0] != 0;
   const T* a = static_cast<const T*>(args.a.data) + (a_varies ? col : 0);
   const T* b = static_cast<const T*>(args.b.data) + (b_varies ? col : 0);
-  T* out = static_cast<T*>(args.out) + (row * args.sizes[0]) + col;
-  for (int dim = 1; dim < args.dims; ++dim) {
-    // The outermost dim needs no division, which would outweigh a short row.
-    const int64_t outer = dim + 1 < args.dims ? row / args.sizes[dim] : 0;
-    const int64_t index = row - (outer * args.sizes[dim]);
+  T* out = static_cast<T*>(args.out) + (row * args.extents.sizes[0]) + col;
+  locate_row(args.extents, row, [&](int dim, int64_t index) {
     a += index * args.a.strides[dim];
     b += index * args.b.strides[dim];
-    row = outer;
-  }
+  });
   const Vec<T> a_first = a_varies ? Vec<T>{} : splat<T>(load(a, 1)[0]);
   const Vec<T> b_first = b_varies ? Vec<T>{} : splat<T>(load(b, 1)[0]);
   Row<T>{length}.for_each([&](int64_t i, auto count) {
@@ -34,7 +30,7 @@ void add_segment(const AddArgs& args, int64_t row, int64_t col, int64_t length) 
 void run(const AddArgs& args, Threads threads) {
   Dtypes::visit(args.dtype, [&]<typename T>(T) {
     parallel_for_segments(
-        threads, args.numel / args.sizes[0], args.sizes[0],
+        threads, args.extents.rows, args.extents.sizes[0],
         [&](int64_t row, int64_t col, int64_t length) { add_segment<T>(args, row, col, length); });
   });
 }

@@ -25,6 +25,17 @@ T* row_of(Output output, int64_t row) {
   return static_cast<T*>(output.data) + (row * output.stride);
 }
 
+// Calls `f(dim, index)` for each dim along which the row has a place.
+template <typename F>
+void locate_row(const Extents& extents, int64_t row, const F& f) {
+  for (int dim = 1; dim < extents.dims; ++dim) {
+    // The outermost dim needs no division, which would outweigh a short row.
+    const int64_t outer = dim + 1 < extents.dims ? row / extents.sizes[dim] : 0;
+    f(dim, row - (outer * extents.sizes[dim]));
+    row = outer;
+  }
+}
+
 // Uninitialised scratch memory, aligned for vectors.
 template <typename T>
 class Buffer {
@@ -55,6 +66,15 @@ void parallel_for(Threads threads, int64_t count, int64_t item_size, const F& f)
     }
   };
   threads(count, ceil_div(kElementsPerThread, item_size), Body::run, &f);
+}
+
+template <typename F>
+void parallel_for_rows(Threads threads, int64_t rows, int64_t cols, const F& f) {
+  parallel_for(threads, rows, cols, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      f(row);
+    }
+  });
 }
 
 // Shares the elements of a matrix among the threads, as calls of `f(row, col, length)`.
@@ -123,6 +143,10 @@ struct Row {
   static Vec<T> finish_sum(Vec<T> lanes) { return splat<T>(sum_lanes<T>(lanes)); }
   static Vec<T> finish_max(Vec<T> lanes) { return splat<T>(max_lanes<T>(lanes)); }
 
+  // Between such a result and an array that has an element for each line.
+  static Vec<T> load_result(const Acc<T>* from) { return splat<T>(*from); }
+  static void store_result(Acc<T>* to, Vec<T> result) { *to = result[0]; }
+
   // Where `index` lies in an operand, and in a scratch buffer.
   static int64_t at(int64_t index) { return index; }
   static int64_t packed_at(int64_t index) { return index; }
@@ -149,6 +173,9 @@ struct Columns {
 
   static Vec<T> finish_sum(Vec<T> lanes) { return lanes; }
   static Vec<T> finish_max(Vec<T> lanes) { return lanes; }
+
+  [[nodiscard]] Vec<T> load_result(const Acc<T>* from) const { return load(from, count); }
+  void store_result(Acc<T>* to, Vec<T> result) const { store(to, result, count); }
 
   [[nodiscard]] int64_t at(int64_t index) const { return index * pitch; }
   [[nodiscard]] int64_t packed_at(int64_t index) const {

@@ -30,7 +30,7 @@ void widen_weight(const RmsNormInputs& in, Acc<T>* wide) {
 
 template <typename A>
 A inverse_rms(A sum_of_squares, const RmsNormInputs& in) {
-  const A mean = (sum_of_squares / static_cast<A>(in.cols)) + static_cast<A>(in.eps);
+  const A mean = (sum_of_squares / static_cast<A>(in.width)) + static_cast<A>(in.eps);
   return static_cast<A>(1 / __builtin_sqrt(mean));
 }
 
@@ -38,22 +38,44 @@ template <typename T>
 void forward_row(const RmsNormArgs& args, const Acc<T>* weight, int64_t index) {
   const Row<T> row{args.in.cols};
   const T* x = row_of<T>(args.in.x, index);
-  T* out = row_of<T>(args.out, index);
-  const Vec<T> squares = sum_of<T>(row, [&](int64_t i, auto count) {
+  if (args.residual.data != nullptr) {
+    const T* residual = row_of<T>(args.residual, index);
+    T* sum = row_of<T>(args.sum, index);
+    row.for_each([&](int64_t i, auto count) {
+      store(sum + i, load(x + i, count) + load(residual + i, count), count);
+    });
+    x = sum;
+  }
+  const auto square = [&](int64_t i, auto count) {
     const Vec<T> value = load(x + i, count);
     return value * value;
-  });
-  const Acc<T> scale = inverse_rms<Acc<T>>(squares[0], args.in);
+  };
+  const auto* given = static_cast<const Acc<T>*>(args.split.given);
+  const Acc<T> squares = given != nullptr ? given[index] : sum_of<T>(row, square)[0];
+  if (auto* measured = static_cast<Acc<T>*>(args.split.measured)) {
+    measured[index] = squares;
+    return;
+  }
+  const Acc<T> scale = inverse_rms(squares, args.in);
+  T* out = row_of<T>(args.out, index);
   row.for_each([&](int64_t i, auto count) {
     store(out + i, load(x + i, count) * scale * load(weight + i, count), count);
   });
 }
 
 template <typename T>
-struct RowSums {
-  Vec<T> squares;
-  Vec<T> dot;
-};
+RmsNormSums<Acc<T>> row_sums(Row<T> row, const T* x, const T* grads, const Acc<T>* weight) {
+  struct Lanes {
+    Vec<T> squares;
+    Vec<T> dot;
+  };
+  const auto add = [](Lanes a, Lanes b) { return Lanes{a.squares + b.squares, a.dot + b.dot}; };
+  const Lanes sums = row.fold(Lanes{}, add, [&](int64_t i, auto count) {
+    const Vec<T> value = load(x + i, count);
+    return Lanes{value * value, load(grads + i, count) * load(weight + i, count) * value};
+  });
+  return {sum_lanes<T>(sums.squares), sum_lanes<T>(sums.dot)};
+}
 
 // Adds the row's share of the weight gradient to `batch`, unless that is null.
 template <typename T>
@@ -63,20 +85,21 @@ void backward_row(const RmsNormBackwardArgs& args, const Acc<T>* weight, int64_t
   const Row<T> row{args.in.cols};
   const T* x = row_of<T>(args.in.x, index);
   const T* grads = row_of<T>(args.grad, index);
+  const auto* given = static_cast<const RmsNormSums<A>*>(args.split.given);
+  const RmsNormSums<A> sums = given != nullptr ? given[index] : row_sums(row, x, grads, weight);
+  if (auto* measured = static_cast<RmsNormSums<A>*>(args.split.measured)) {
+    measured[index] = sums;
+    return;
+  }
+  const A scale = inverse_rms(sums.squares, args.in);
+  const A projection = sums.dot * scale / static_cast<A>(args.in.width);
+  const T* grad_sum = args.grad_sum.data == nullptr ? nullptr : row_of<T>(args.grad_sum, index);
   T* grad_x = row_of<T>(args.grad_x, index);
-  const auto add = [](RowSums<T> a, RowSums<T> b) {
-    return RowSums<T>{a.squares + b.squares, a.dot + b.dot};
-  };
-  const RowSums<T> sums = row.fold(RowSums<T>{}, add, [&](int64_t i, auto count) {
-    const Vec<T> value = load(x + i, count);
-    return RowSums<T>{value * value, load(grads + i, count) * load(weight + i, count) * value};
-  });
-  const A scale = inverse_rms(sum_lanes<T>(sums.squares), args.in);
-  const A projection = sum_lanes<T>(sums.dot) * scale / static_cast<A>(row.size);
   row.for_each([&](int64_t i, auto count) {
     const Vec<T> normed = load(x + i, count) * scale;
     const Vec<T> grad = load(grads + i, count);
-    store(grad_x + i, ((grad * load(weight + i, count)) - (normed * projection)) * scale, count);
+    const Vec<T> own = ((grad * load(weight + i, count)) - (normed * projection)) * scale;
+    store(grad_x + i, grad_sum == nullptr ? own : own + load(grad_sum + i, count), count);
     if (batch != nullptr) {
       store(batch + i, load(batch + i, count) + (grad * normed), count);
     }
@@ -121,11 +144,8 @@ void sum_chunks(Threads threads, double* totals, int64_t chunks, int64_t cols, W
 
 template <typename T>
 void all_rows(const RmsNormArgs& args, const Acc<T>* weight, Threads threads) {
-  parallel_for(threads, args.in.rows, args.in.cols, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      forward_row<T>(args, weight, row);
-    }
-  });
+  parallel_for_rows(threads, args.in.rows, args.in.cols,
+                    [&](int64_t row) { forward_row<T>(args, weight, row); });
 }
 
 template <typename T>
@@ -133,11 +153,8 @@ void all_rows(const RmsNormBackwardArgs& args, const Acc<T>* weight, Threads thr
   const int64_t rows = args.in.rows;
   const int64_t cols = args.in.cols;
   if (args.grad_weight == nullptr) {
-    parallel_for(threads, rows, cols, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        backward_row<T>(args, weight, row, nullptr);
-      }
-    });
+    parallel_for_rows(threads, rows, cols,
+                      [&](int64_t row) { backward_row<T>(args, weight, row, nullptr); });
     return;
   }
   const int64_t chunk_rows = max(kBatchRows, ceil_div(rows, kMaxChunks));

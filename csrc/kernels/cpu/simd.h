@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
 #include <immintrin.h>
@@ -66,6 +67,23 @@ To bit_cast(From from) {
 template <typename T>
 Vec<T> splat(Acc<T> value) {
   return value - Vec<T>{};
+}
+
+template <typename T, typename Count>
+int lanes_in(Count count) {
+  if constexpr (std::is_same_v<Count, Full>) {
+    return kLanes<T>;
+  } else {
+    return count;
+  }
+}
+
+// The vector of `f(lane)`. Compilers make one shuffle of lanes picked from another vector.
+template <typename T, typename F>
+Vec<T> from_lanes(const F& f) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Vec<T>{f(kLane)...};
+  }(std::make_integer_sequence<int, kLanes<T>>{});
 }
 
 // These give `b` where either is NaN.
@@ -226,10 +244,7 @@ Vec<T> fill_after(Vec<T> value, Count count, Acc<T> rest) {
   if constexpr (std::is_same_v<Count, Full>) {
     return value;
   } else {
-    Vec<T> lane{};
-    for (int i = 0; i < kLanes<T>; ++i) {
-      lane[i] = static_cast<Acc<T>>(i);
-    }
+    const Vec<T> lane = from_lanes<T>([](int i) { return static_cast<Acc<T>>(i); });
     return lane < static_cast<Acc<T>>(count) ? value : splat<T>(rest);
   }
 }

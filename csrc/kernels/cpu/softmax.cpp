@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "kernels/cpu/exp.h"
+#include "kernels/cpu/logits.h"
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/simd.h"
 
@@ -35,36 +36,105 @@ void for_each_line(Threads threads, SoftmaxShape shape, int64_t scratch_size, co
   });
 }
 
-// As in aten, a NaN, a +inf or nothing but -inf makes the sum NaN, and with it the whole line.
+// `pieces` points at the line's first peak.
+template <typename T, typename Line>
+Statistics<T> merge_pieces(const Line& line, const Acc<T>* pieces, int64_t count, int64_t lines) {
+  Statistics<T> whole{splat<T>(kLowest<T>), {}};
+  for (int64_t i = 0; i < count; ++i) {
+    whole.peak = max(line.load_result(pieces + (2 * i * lines)), whole.peak);
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    const Acc<T>* piece = pieces + (2 * i * lines);
+    whole.total += line.load_result(piece + lines) * exp<T>(line.load_result(piece) - whole.peak);
+  }
+  return whole;
+}
+
+template <typename T>
+Vec<T> log_of(const Row<T>& /*line*/, Vec<T> total) {
+  return splat<T>(static_cast<Acc<T>>(__builtin_log(total[0])));
+}
+
+template <typename T, typename Count>
+Vec<T> log_of(const Columns<T, Count>& /*line*/, Vec<T> total) {
+  for (int i = 0; i < kLanes<T>; ++i) {
+    total[i] = static_cast<Acc<T>>(__builtin_log(total[i]));
+  }
+  return total;
+}
+
+// The common case, which takes each exponential once.
 template <typename T, typename Out, typename Line>
-void softmax_line(const Line line, const T* x, Out* out, Acc<T>* exps) {
-  const Vec<T> peak =
-      max_of<T>(line, [&](int64_t i, auto count) { return load(x + line.at(i), count); });
-  const Vec<T> total = sum_of<T>(line, [&](int64_t i, auto count) {
-    const Vec<T> value = exp<T>(load(x + line.at(i), count) - peak);
+void whole_softmax(const Line line, const T* x, Out* out, Acc<T>* exps) {
+  const auto keep = [&](int64_t i, Vec<T> value, auto count) {
     store(exps + line.packed_at(i), value, count);
-    return fill_after<T>(value, count, 0);
-  });
-  const Vec<T> scale = 1 / total;
+  };
+  const Vec<T> scale = 1 / line_statistics(line, x, keep).total;
   line.for_each([&](int64_t i, auto count) {
     store(out + line.at(i), load(exps + line.packed_at(i), count) * scale, count);
   });
 }
 
 template <typename T, typename Out, typename Line>
-void softmax_backward_line(const Line line, const Out* grad, const Out* out, T* grad_x) {
-  const Vec<T> dot = sum_of<T>(line, [&](int64_t i, auto count) {
-    return load(grad + line.at(i), count) * load(out + line.at(i), count);
-  });
+void one_line(const SoftmaxArgs& args, const Line line, int64_t outer, int64_t col) {
+  const int64_t lines = args.kind.shape.outer * args.kind.shape.inner;
+  const int64_t index = (outer * args.kind.shape.inner) + col;
+  const T* x = row_of<T>(args.x, outer) + col;
+  const auto* given = static_cast<const Acc<T>*>(args.split.given);
+  const Statistics<T> known = given != nullptr
+                                  ? merge_pieces<T>(line, given + index, args.pieces, lines)
+                                  : line_statistics(line, x);
+  if (auto* measured = static_cast<Acc<T>*>(args.split.measured)) {
+    line.store_result(measured + index, known.peak);
+    line.store_result(measured + lines + index, known.total);
+    return;
+  }
+  Out* out = row_of<Out>(args.out, outer) + col;
+  const bool log = args.kind.log;
+  const Vec<T> norm = log ? log_of(line, known.total) : 1 / known.total;
   line.for_each([&](int64_t i, auto count) {
-    const int64_t at = line.at(i);
-    store(grad_x + at, load(out + at, count) * (load(grad + at, count) - dot), count);
+    const Vec<T> shifted = load(x + line.at(i), count) - known.peak;
+    store(out + line.at(i), log ? shifted - norm : exp<T>(shifted) * norm, count);
   });
 }
 
-void run(const SoftmaxArgs& args, Threads threads) {
-  Dtypes::visit(args.x_dtype, args.out_dtype, [&]<typename T, typename Out>(T, Out) {
-    const SoftmaxShape shape = args.shape;
+template <typename T, typename Out, typename Line>
+void one_line(const SoftmaxBackwardArgs& args, const Line line, int64_t outer, int64_t col) {
+  const int64_t index = (outer * args.kind.shape.inner) + col;
+  const Out* grads = row_of<Out>(args.grad, outer) + col;
+  const Out* outs = row_of<Out>(args.out, outer) + col;
+  const bool log = args.kind.log;
+  const auto term = [&](int64_t i, auto count) {
+    const Vec<T> grad = load(grads + line.at(i), count);
+    return log ? grad : grad * load(outs + line.at(i), count);
+  };
+  const auto* given = static_cast<const Acc<T>*>(args.split.given);
+  const Vec<T> sum = given != nullptr ? line.load_result(given + index) : sum_of<T>(line, term);
+  if (auto* measured = static_cast<Acc<T>*>(args.split.measured)) {
+    line.store_result(measured + index, sum);
+    return;
+  }
+  T* grad_x = row_of<T>(args.grad_x, outer) + col;
+  line.for_each([&](int64_t i, auto count) {
+    const Vec<T> grad = load(grads + line.at(i), count);
+    const Vec<T> out = load(outs + line.at(i), count);
+    store(grad_x + line.at(i), log ? grad - (exp<T>(out) * sum) : out * (grad - sum), count);
+  });
+}
+
+template <typename Args>
+void run(const Args& args, Threads threads) {
+  Dtypes::visit(args.kind.x_dtype, args.kind.out_dtype, [&]<typename T, typename Out>(T, Out) {
+    for_each_line<T>(threads, args.kind.shape, 0,
+                     [&](auto line, int64_t outer, int64_t col, Acc<T>* /*scratch*/) {
+                       one_line<T, Out>(args, line, outer, col);
+                     });
+  });
+}
+
+void run_whole_softmax(const SoftmaxArgs& args, Threads threads) {
+  Dtypes::visit(args.kind.x_dtype, args.kind.out_dtype, [&]<typename T, typename Out>(T, Out) {
+    const SoftmaxShape shape = args.kind.shape;
     // A row of full precision holds its own exponentials.
     constexpr bool kWide = std::is_same_v<Out, Acc<T>>;
     const int64_t scratch_size =
@@ -75,18 +145,8 @@ void run(const SoftmaxArgs& args, Threads threads) {
                        if constexpr (kWide && std::is_same_v<decltype(line), Row<T>>) {
                          exps = out;
                        }
-                       softmax_line(line, row_of<T>(args.x, outer) + col, out, exps);
+                       whole_softmax(line, row_of<T>(args.x, outer) + col, out, exps);
                      });
-  });
-}
-
-void run(const SoftmaxBackwardArgs& args, Threads threads) {
-  Dtypes::visit(args.x_dtype, args.out_dtype, [&]<typename T, typename Out>(T, Out) {
-    for_each_line<T>(threads, args.shape, 0, [&](auto line, int64_t outer, int64_t col, Acc<T>*) {
-      softmax_backward_line(line, row_of<Out>(args.grad, outer) + col,
-                            row_of<Out>(args.out, outer) + col,
-                            row_of<T>(args.grad_x, outer) + col);
-    });
   });
 }
 
@@ -95,7 +155,11 @@ void run(const SoftmaxBackwardArgs& args, Threads threads) {
 
 template <>
 void run_cpu<CPU_CAPABILITY::kIsa>(const SoftmaxArgs& args, Threads threads) {
-  CPU_CAPABILITY::run(args, threads);
+  if (args.kind.log || args.split.measured != nullptr || args.split.given != nullptr) {
+    CPU_CAPABILITY::run(args, threads);
+  } else {
+    CPU_CAPABILITY::run_whole_softmax(args, threads);
+  }
 }
 
 template <>

@@ -12,20 +12,13 @@ struct Add {
 
   template <int N>
   __device__ __forceinline__ void operator()(Width<N> /*width*/, int64_t row, int64_t col) const {
-    T* out = static_cast<T*>(args.out) + (row * args.sizes[0]) + col;
+    T* out = static_cast<T*>(args.out) + (row * args.extents.sizes[0]) + col;
     const T* a = static_cast<const T*>(args.a.data);
     const T* b = static_cast<const T*>(args.b.data);
-    // Unrolled, so that the arrays stay in parameter space.
-#pragma unroll
-    for (int dim = 1; dim < kMaxAddDims; ++dim) {
-      if (dim < args.dims) {
-        const int64_t outer = dim + 1 < args.dims ? divide_index(row, args.sizes[dim]) : 0;
-        const int64_t index = row - (outer * args.sizes[dim]);
-        a += index * args.a.strides[dim];
-        b += index * args.b.strides[dim];
-        row = outer;
-      }
-    }
+    locate_row(args.extents, row, [&](int dim, int64_t index) {
+      a += index * args.a.strides[dim];
+      b += index * args.b.strides[dim];
+    });
     const auto left = read<N>(a, args.a.strides[0], col);
     const auto right = read<N>(b, args.b.strides[0], col);
     store<N>(out, [&](int i) { return left[i] + right[i]; });
@@ -44,23 +37,16 @@ struct Add {
   }
 };
 
-// An operand that is constant along a row is read one element at a time, wherever it lies.
-template <typename T>
-bool operand_aligned(const Broadcast& operand, int dims) {
-  bool aligned = is_aligned(operand.data);
-  for (int dim = 1; dim < dims; ++dim) {
-    aligned = aligned && operand.strides[dim] % kFullPack<T> == 0;
-  }
-  return aligned || operand.strides[0] == 0;
-}
-
 CudaError run(const AddArgs& args, CudaContext context) {
   Dtypes::visit(args.dtype, [&]<typename T>(T) {
-    const int64_t cols = args.sizes[0];
-    const int64_t rows = args.numel / cols;
-    const bool aligned = operand_aligned<T>(args.a, args.dims) &&
-                         operand_aligned<T>(args.b, args.dims) &&
-                         rows_aligned<T>(rows, Output{args.out, cols});
+    const int64_t cols = args.extents.sizes[0];
+    const int64_t rows = args.extents.rows;
+    // An operand that is constant along a row is read one element at a time, wherever it lies.
+    const auto fits = [&](const Broadcast& operand) {
+      return operand.strides[0] == 0 || rows_aligned<T>(args.extents, operand);
+    };
+    const bool aligned =
+        fits(args.a) && fits(args.b) && rows_aligned<T>(rows, Output{args.out, cols});
     launch_elementwise<T>(Add<T>{args}, rows, cols, aligned, context);
   });
   return launch_error();

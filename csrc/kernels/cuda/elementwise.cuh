@@ -16,6 +16,27 @@ __device__ __forceinline__ int64_t divide_index(int64_t a, int64_t b) {
                               : a / b;
 }
 
+// Calls `f(dim, index)` for each dim along which the row has a place.
+template <typename F>
+__device__ __forceinline__ void locate_row(const Extents& extents, int64_t row, const F& f) {
+  // Unrolled, so that the arrays stay in parameter space.
+#pragma unroll
+  for (int dim = 1; dim < kMaxDims; ++dim) {
+    if (dim < extents.dims) {
+      const int64_t outer = dim + 1 < extents.dims ? divide_index(row, extents.sizes[dim]) : 0;
+      f(dim, row - (outer * extents.sizes[dim]));
+      row = outer;
+    }
+  }
+}
+
+template <typename T>
+bool rows_aligned(const Extents& extents, const Broadcast& operand) {
+  return is_aligned(operand.data) &&
+         std::all_of(operand.strides + 1, operand.strides + extents.dims,
+                     [](int64_t stride) { return stride % kFullPack<T> == 0; });
+}
+
 template <int N, typename Body>
 __global__ void __launch_bounds__(kElementwiseThreads, 1)
     elementwise_kernel(Body body, int64_t rows, int64_t cols) {
@@ -38,14 +59,17 @@ __global__ void __launch_bounds__(kElementwiseThreads, 1)
 }
 
 // Calls `body(Width<N>{}, row, col)` for every pack. The end of a row is done element by element.
+template <int N, typename Body>
+void launch_packs(const Body& body, int64_t rows, int64_t cols, CudaContext context) {
+  const int64_t blocks = ceil_div(rows * ceil_div(cols, N), kElementwiseThreads);
+  launch(elementwise_kernel<N, Body>, std::min(blocks, kMaxBlocks), dim3(kElementwiseThreads), 0,
+         context, body, rows, cols);
+}
+
 template <typename T, typename Body>
 void launch_elementwise(const Body& body, int64_t rows, int64_t cols, bool aligned,
                         CudaContext context) {
-  visit_width<T>(aligned, [&]<int N>(Width<N>) {
-    const int64_t blocks = ceil_div(rows * ceil_div(cols, N), kElementwiseThreads);
-    launch(elementwise_kernel<N, Body>, std::min(blocks, kMaxBlocks), dim3(kElementwiseThreads), 0,
-           context, body, rows, cols);
-  });
+  visit_width<T>(aligned, [&]<int N>(Width<N>) { launch_packs<N>(body, rows, cols, context); });
 }
 
 }  // namespace dtensor_rules::kernels::gpu

@@ -85,16 +85,26 @@ __device__ __forceinline__ Lanes<Acc<T>, N> load(const T* from) {
   return unpack(load_packed<N>(from));
 }
 
-// Writes `f(lane)` to each of N elements.
-template <int N, typename T, typename F>
-__device__ __forceinline__ void store(T* to, const F& f) {
-  using Pack = Packed<T, N>;
+// The pack of `f(lane)`, rounded.
+template <typename T, int N, typename F>
+__device__ __forceinline__ Packed<T, N> pack_lanes(const F& f) {
   T elements[N];
   for_lanes<N>([&](int i) { elements[i] = static_cast<T>(f(i)); });
-  Pack pack;
+  Packed<T, N> pack;
   memcpy(static_cast<void*>(&pack), elements, sizeof(pack));
+  return pack;
+}
+
+template <typename T, int N>
+__device__ __forceinline__ void store_packed(T* to, const Packed<T, N>& pack) {
+  using Pack = Packed<T, N>;
   for_lanes<Pack::kWords>(
       [&](int i) { reinterpret_cast<typename Pack::Word*>(to)[i] = pack.words[i]; });
+}
+
+template <int N, typename T, typename F>
+__device__ __forceinline__ void store(T* to, const F& f) {
+  store_packed(to, pack_lanes<T, N>(f));
 }
 
 template <typename T>

@@ -10,6 +10,10 @@
 
 #include "kernels/types.h"
 
+// Device assertions guard against bad data, so they stay on in release builds.
+#undef NDEBUG
+#include <cassert>
+
 namespace dtensor_rules::kernels::gpu {
 
 using BFloat16 = __nv_bfloat16;
@@ -45,6 +49,10 @@ template <typename T>
 __device__ __forceinline__ T* shared_memory() {
   extern __shared__ __align__(16) unsigned char shared[];
   return reinterpret_cast<T*>(shared);
+}
+
+__device__ __forceinline__ void assert_target_in_range(bool in_range) {
+  assert(in_range && "dtensor_rules: a target of the loss is neither a class nor ignore_index");
 }
 
 // Their error is far below the rounding of a 16-bit result.

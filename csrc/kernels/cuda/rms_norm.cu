@@ -27,22 +27,35 @@ __device__ __forceinline__ Lanes<Acc<W>, N> load_weight(const RmsNormInputs& in,
 
 template <typename A>
 __device__ __forceinline__ A inverse_rms(A squares, const RmsNormInputs& in) {
-  const A mean = RowTeam::reduce(squares, Sum{}) / static_cast<A>(in.cols);
-  return 1 / std::sqrt(mean + static_cast<A>(in.eps));
+  return 1 / std::sqrt((squares / static_cast<A>(in.width)) + static_cast<A>(in.eps));
 }
 
 template <typename T, typename W, int N>
 __global__ void __launch_bounds__(kMaxTeamThreads, 1) rms_norm_kernel(RmsNormArgs args) {
   const RmsNormInputs& in = args.in;
   for_each_line<RowTeam, N>(in.rows, in.cols, 1, [&](int64_t row, auto share) {
-    const Held<T, N> xs(share, row_of<T>(in.x, row));
-    T* out = row_of<T>(args.out, row);
+    Held<T, N> xs(share, row_of<T>(in.x, row));
+    if (args.residual.data != nullptr) {
+      xs.add_into(share, {share, row_of<T>(args.residual, row)}, row_of<T>(args.sum, row));
+    }
     Acc<T> squares = 0;
-    share.for_each([&](int slot, int64_t at) {
-      const auto x = xs(slot, at);
-      squares += sum_lanes<N>([&](int i) { return x[i] * x[i]; });
-    });
+    if (const auto* given = static_cast<const Acc<T>*>(args.split.given)) {
+      squares = given[row];
+    } else {
+      share.for_each([&](int slot, int64_t at) {
+        const auto x = xs(slot, at);
+        squares += sum_lanes<N>([&](int i) { return x[i] * x[i]; });
+      });
+      squares = RowTeam::reduce(squares, Sum{});
+    }
+    if (auto* measured = static_cast<Acc<T>*>(args.split.measured)) {
+      if (share.leads()) {
+        measured[row] = squares;
+      }
+      return;
+    }
     const Acc<T> scale = inverse_rms(squares, in);
+    T* out = row_of<T>(args.out, row);
     share.for_each([&](int slot, int64_t at) {
       const auto x = xs(slot, at);
       const auto weight = load_weight<W, N>(in, at);
@@ -98,24 +111,37 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1)
   for_each_line<RowTeam, N>(in.rows, in.cols, 1, [&](int64_t row, auto share) {
     const Held<T, N> xs(share, row_of<T>(in.x, row));
     const Held<T, N> grads(share, row_of<T>(args.grad, row));
+    RmsNormSums<A> sums{};
+    if (const auto* given = static_cast<const RmsNormSums<A>*>(args.split.given)) {
+      sums = given[row];
+    } else {
+      share.for_each([&](int slot, int64_t at) {
+        const auto x = xs(slot, at);
+        const auto grad = grads(slot, at);
+        const auto weight = load_weight<W, N>(in, at);
+        sums.squares += sum_lanes<N>([&](int i) { return x[i] * x[i]; });
+        sums.dot += sum_lanes<N>([&](int i) { return grad[i] * weight[i] * x[i]; });
+      });
+      sums = {RowTeam::reduce(sums.squares, Sum{}), RowTeam::reduce(sums.dot, Sum{})};
+    }
+    if (auto* measured = static_cast<RmsNormSums<A>*>(args.split.measured)) {
+      if (share.leads()) {
+        measured[row] = sums;
+      }
+      return;
+    }
+    const A scale = inverse_rms(sums.squares, in);
+    const A projection = sums.dot * scale / static_cast<A>(in.width);
     T* grad_x = row_of<T>(args.grad_x, row);
-    A squares = 0;
-    A dot = 0;
     share.for_each([&](int slot, int64_t at) {
       const auto x = xs(slot, at);
       const auto grad = grads(slot, at);
       const auto weight = load_weight<W, N>(in, at);
-      squares += sum_lanes<N>([&](int i) { return x[i] * x[i]; });
-      dot += sum_lanes<N>([&](int i) { return grad[i] * weight[i] * x[i]; });
-    });
-    const A scale = inverse_rms(squares, in);
-    const A projection = RowTeam::reduce(dot, Sum{}) * scale / static_cast<A>(in.cols);
-    share.for_each([&](int slot, int64_t at) {
-      const auto x = xs(slot, at);
-      const auto grad = grads(slot, at);
-      const auto weight = load_weight<W, N>(in, at);
+      const auto other = args.grad_sum.data == nullptr
+                             ? Lanes<A, N>{}
+                             : load<N>(row_of<T>(args.grad_sum, row) + at);
       store<N>(grad_x + at, [&](int i) {
-        return ((grad[i] * weight[i]) - (x[i] * scale * projection)) * scale;
+        return (((grad[i] * weight[i]) - (x[i] * scale * projection)) * scale) + other[i];
       });
       grad_weight.add(slot, at, [&](int i) { return grad[i] * (x[i] * scale); });
     });
@@ -130,7 +156,7 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1)
     double sum = 0;
     share.for_each([&](int /*slot*/, int64_t at) { sum += matrix[at + col]; });
     sum = ColumnTeam::reduce(sum, Sum{});
-    if (share.packs != 0 && ColumnTeam::rank() == 0) {
+    if (share.leads()) {
       store<1>(sums + col, [&](int /*lane*/) { return static_cast<Acc<W>>(sum); });
     }
   });
@@ -159,14 +185,14 @@ void visit_backward(const RmsNormBackwardArgs& args, const F& f) {
     }
     f(element, weight, width, geometry, teams);
   };
-  visit_rows(args.in, with_workspace, args.grad, args.grad_x);
+  visit_rows(args.in, with_workspace, args.grad, args.grad_x, args.grad_sum);
 }
 
 CudaError run(const RmsNormArgs& args, CudaContext context) {
   const auto start = [&]<typename T, typename W, int N>(T, W, Width<N>, const Geometry& geometry) {
     launch(rms_norm_kernel<T, W, N>, geometry, context, args);
   };
-  visit_rows(args.in, start, args.out);
+  visit_rows(args.in, start, args.out, args.residual, args.sum);
   return launch_error();
 }
 

@@ -1,8 +1,9 @@
 #include "kernels/softmax.h"
 
-#include <cfloat>
+#include <cmath>
 #include <type_traits>
 
+#include "kernels/cuda/logits.cuh"
 #include "kernels/cuda/teams.cuh"
 
 namespace dtensor_rules::kernels {
@@ -17,63 +18,81 @@ __device__ __forceinline__ void for_each_softmax_line(SoftmaxShape shape, const 
                          [&](int64_t line, auto share) { f(line / inner, line % inner, share); });
 }
 
-// The maximum of a line and the sum of e^(x - maximum).
-template <typename A>
-struct Statistics {
-  A peak;
-  A total;
-};
-
-// One pass, which rescales the sum as the maximum grows. The maximum starts finite so that a run of
-// -inf adds zeros. As in aten, a NaN, a +inf or nothing but -inf ends in a line of NaN.
-template <typename Out, typename T, typename Team, int N>
-__device__ __forceinline__ Statistics<Acc<T>> line_statistics(const Share<Team, N>& share,
-                                                              const Held<T, N>& x) {
-  using A = Acc<T>;
-  A peak = static_cast<A>(std::is_same_v<A, float> ? -FLT_MAX : -DBL_MAX);
-  A total = 0;
-  share.for_each([&](int slot, int64_t at) {
-    const auto values = x(slot, at);
-    const A before = peak;
-    for_lanes<N>([&](int i) { peak = Max{}(peak, values[i]); });
-    const A sum = sum_lanes<N>([&](int i) { return exp_for<Out>(values[i] - peak); });
-    total = (total * exp_for<Out>(before - peak)) + sum;
-  });
-  const A line_peak = Team::reduce(peak, Max{});
-  return {line_peak, Team::reduce(total * exp_for<Out>(peak - line_peak), Sum{})};
-}
-
 template <typename T, typename Out, typename Team, int N>
 __global__ void __launch_bounds__(kMaxTeamThreads, 1) softmax_kernel(SoftmaxArgs args) {
-  for_each_softmax_line<Team, N>(args.shape, [&](int64_t outer, int64_t col, auto share) {
+  using A = Acc<T>;
+  const SoftmaxShape& shape = args.kind.shape;
+  for_each_softmax_line<Team, N>(shape, [&](int64_t outer, int64_t col, auto share) {
     const Held<T, N> x(share, row_of<T>(args.x, outer) + col);
+    const int64_t lines = shape.outer * shape.inner;
+    const int64_t index = (outer * shape.inner) + col;
+    Statistics<Out> line;
+    if (const A* given = static_cast<const A*>(args.split.given)) {
+#pragma unroll 1
+      for (int64_t at = index; at < 2 * args.pieces * lines; at += 2 * lines) {
+        line.add_piece(given[at], given[at + lines]);
+      }
+    } else {
+      share.for_each([&](int slot, int64_t at) { line.add(x(slot, at)); });
+      line.template reduce<Team>();
+    }
+    if (A* measured = static_cast<A*>(args.split.measured)) {
+      if (share.leads()) {
+        measured[index] = line.peak;
+        measured[lines + index] = line.total;
+      }
+      return;
+    }
     Out* out = row_of<Out>(args.out, outer) + col;
-    const Statistics<Acc<T>> line = line_statistics<Out>(share, x);
-    const Acc<T> scale = 1 / line.total;
+    const A norm = args.kind.log ? std::log(line.total) : 1 / line.total;
     share.for_each([&](int slot, int64_t at) {
       const auto values = x(slot, at);
-      store<N>(out + at, [&](int i) { return exp_for<Out>(values[i] - line.peak) * scale; });
+      if (args.kind.log) {
+        store<N>(out + at, [&](int i) { return (values[i] - line.peak) - norm; });
+      } else {
+        store<N>(out + at, [&](int i) { return exp_for<Out>(values[i] - line.peak) * norm; });
+      }
     });
   });
 }
 
 template <typename T, typename Out, typename Team, int N>
 __global__ void __launch_bounds__(kMaxTeamThreads, 1) softmax_kernel(SoftmaxBackwardArgs args) {
-  for_each_softmax_line<Team, N>(args.shape, [&](int64_t outer, int64_t col, auto share) {
+  using A = Acc<T>;
+  for_each_softmax_line<Team, N>(args.kind.shape, [&](int64_t outer, int64_t col, auto share) {
     const Held<Out, N> grads(share, row_of<Out>(args.grad, outer) + col);
     const Held<Out, N> outs(share, row_of<Out>(args.out, outer) + col);
+    const int64_t index = (outer * args.kind.shape.inner) + col;
+    A sum = 0;
+    if (const A* given = static_cast<const A*>(args.split.given)) {
+      sum = given[index];
+    } else {
+      share.for_each([&](int slot, int64_t at) {
+        const auto grad = grads(slot, at);
+        if (args.kind.log) {
+          sum += sum_lanes<N>([&](int i) { return grad[i]; });
+        } else {
+          const auto out = outs(slot, at);
+          sum += sum_lanes<N>([&](int i) { return grad[i] * out[i]; });
+        }
+      });
+      sum = Team::reduce(sum, Sum{});
+    }
+    if (A* measured = static_cast<A*>(args.split.measured)) {
+      if (share.leads()) {
+        measured[index] = sum;
+      }
+      return;
+    }
     T* grad_x = row_of<T>(args.grad_x, outer) + col;
-    Acc<T> dot = 0;
     share.for_each([&](int slot, int64_t at) {
       const auto grad = grads(slot, at);
       const auto out = outs(slot, at);
-      dot += sum_lanes<N>([&](int i) { return grad[i] * out[i]; });
-    });
-    dot = Team::reduce(dot, Sum{});
-    share.for_each([&](int slot, int64_t at) {
-      const auto grad = grads(slot, at);
-      const auto out = outs(slot, at);
-      store<N>(grad_x + at, [&](int i) { return out[i] * (grad[i] - dot); });
+      if (args.kind.log) {
+        store<N>(grad_x + at, [&](int i) { return grad[i] - (exp_for<T>(out[i]) * sum); });
+      } else {
+        store<N>(grad_x + at, [&](int i) { return out[i] * (grad[i] - sum); });
+      }
     });
   });
 }
@@ -81,8 +100,8 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1) softmax_kernel(SoftmaxBack
 template <typename Args, typename... Operands>
 CudaError run(const Args& args, CudaContext context, const Operands&... operands) {
   using Kernel = void (*)(Args);
-  const SoftmaxShape shape = args.shape;
-  Dtypes::visit(args.x_dtype, args.out_dtype, [&]<typename T, typename Out>(T, Out) {
+  const SoftmaxShape shape = args.kind.shape;
+  Dtypes::visit(args.kind.x_dtype, args.kind.out_dtype, [&]<typename T, typename Out>(T, Out) {
     if (shape.inner > 1) {
       const Kernel kernel = softmax_kernel<T, Out, ColumnTeam, 1>;
       launch(kernel, ColumnTeam::geometry(shape.outer * shape.inner, shape.size), context, args);

@@ -131,6 +131,9 @@ struct Share {
   int64_t packs;
   int64_t pitch;
 
+  // True for one thread of each line.
+  __device__ __forceinline__ bool leads() const { return packs != 0 && Team::rank() == 0; }
+
   // Calls `f(slot, offset)`. Slots under kHeldPacks are constants once this is inlined.
   template <typename F>
   __device__ __forceinline__ void for_each(const F& f) const {
@@ -164,6 +167,22 @@ class Held {
 
   __device__ __forceinline__ Lanes<Acc<T>, N> operator()(int slot, int64_t at) const {
     return slot < kHeldPacks<N> ? unpack(held_[slot]) : load<N>(line_ + at);
+  }
+
+  // Writes the sum of this operand and `other` to `line`, and stands for that from then on.
+  template <typename Team>
+  __device__ __forceinline__ void add_into(const Share<Team, N>& share, const Held& other,
+                                           T* line) {
+    share.for_each([&](int slot, int64_t at) {
+      const auto a = (*this)(slot, at);
+      const auto b = other(slot, at);
+      const Packed<T, N> sum = pack_lanes<T, N>([&](int i) { return a[i] + b[i]; });
+      store_packed(line + at, sum);
+      if (slot < kHeldPacks<N>) {
+        held_[slot] = sum;
+      }
+    });
+    line_ = line;
   }
 
  private:

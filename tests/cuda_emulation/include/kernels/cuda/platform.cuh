@@ -58,6 +58,10 @@ T* shared_memory() {
   return static_cast<T*>(emulation::shared_memory());
 }
 
+inline void assert_target_in_range(bool in_range) {
+  emulation::failed_assertions += in_range ? 0 : 1;
+}
+
 inline float fast_exp(float x) {
   return std::exp(x);
 }

@@ -1,0 +1,82 @@
+#include "kernels/rope.h"
+
+#include "kernels/cpu/loops.h"
+#include "kernels/cpu/simd.h"
+
+namespace dtensor_rules::kernels {
+namespace CPU_CAPABILITY {
+namespace {
+
+template <typename T, typename W>
+void rotate_halves(const RopeArgs& args, const T* x, const W* cos, const W* sin, T* out) {
+  const int64_t half = args.extents.sizes[0] / 2;
+  const int64_t second = args.full_tables ? half : 0;
+  // Transposing swaps the two sines, and their signs.
+  const W* first_sin = sin + (args.transposed ? second : 0);
+  const W* second_sin = sin + (args.transposed ? 0 : second);
+  const Acc<T> sign = args.transposed ? -1 : 1;
+  Row<T>{half}.for_each([&](int64_t i, auto count) {
+    const Vec<T> a = load(x + i, count);
+    const Vec<T> b = load(x + half + i, count);
+    const Vec<T> into_a = b * sign * load(first_sin + i, count);
+    const Vec<T> into_b = a * sign * load(second_sin + i, count);
+    store(out + i, (a * load(cos + i, count)) - into_a, count);
+    store(out + half + i, (b * load(cos + second + i, count)) + into_b, count);
+  });
+}
+
+template <typename T, typename W>
+void rotate_neighbours(const RopeArgs& args, const T* x, const W* cos, const W* sin, T* out) {
+  const bool full_tables = args.full_tables;
+  const bool transposed = args.transposed;
+  const auto swap_pairs = [](Vec<T> v) { return from_lanes<T>([&](int i) { return v[i ^ 1]; }); };
+  const auto entries = [&](const W* table, int64_t at, auto count) {
+    if (full_tables) {
+      return load(table + at, count);
+    }
+    const Vec<T> v = load(table + (at / 2), lanes_in<T>(count) / 2);
+    return from_lanes<T>([&](int i) { return v[i / 2]; });
+  };
+  const Vec<T> signs = from_lanes<T>([](int i) { return static_cast<Acc<T>>((i % 2 * 2) - 1); });
+  Row<T>{args.extents.sizes[0]}.for_each([&](int64_t i, auto count) {
+    const Vec<T> value = load(x + i, count);
+    const Vec<T> sines = entries(sin, i, count) * signs;
+    const Vec<T> turned = transposed ? swap_pairs(value * sines) : swap_pairs(value) * sines;
+    store(out + i, (value * entries(cos, i, count)) + turned, count);
+  });
+}
+
+template <typename T, typename W>
+void rotate_row(const RopeArgs& args, int64_t row) {
+  const T* x = static_cast<const T*>(args.x.data);
+  const W* cos = static_cast<const W*>(args.cos.data);
+  const W* sin = static_cast<const W*>(args.sin.data);
+  T* out = static_cast<T*>(args.out) + (row * args.extents.sizes[0]);
+  locate_row(args.extents, row, [&](int dim, int64_t index) {
+    x += index * args.x.strides[dim];
+    cos += index * args.cos.strides[dim];
+    sin += index * args.sin.strides[dim];
+  });
+  if (args.interleaved) {
+    rotate_neighbours(args, x, cos, sin, out);
+  } else {
+    rotate_halves(args, x, cos, sin, out);
+  }
+}
+
+void run(const RopeArgs& args, Threads threads) {
+  Dtypes::visit(args.dtype, args.table_dtype, [&]<typename T, typename W>(T, W) {
+    parallel_for_rows(threads, args.extents.rows, args.extents.sizes[0],
+                      [&](int64_t row) { rotate_row<T, W>(args, row); });
+  });
+}
+
+}  // namespace
+}  // namespace CPU_CAPABILITY
+
+template <>
+void run_cpu<CPU_CAPABILITY::kIsa>(const RopeArgs& args, Threads threads) {
+  CPU_CAPABILITY::run(args, threads);
+}
+
+}  // namespace dtensor_rules::kernels

@@ -1,0 +1,129 @@
+#include "kernels/cross_entropy.h"
+
+#include <cstdint>
+
+#include "kernels/cuda/elementwise.cuh"
+#include "kernels/cuda/logits.cuh"
+#include "kernels/cuda/teams.cuh"
+#include "kernels/token_loss.h"
+
+namespace dtensor_rules::kernels {
+namespace gpu {
+namespace {
+
+// The elements from `at` to the next full pack.
+template <typename T>
+__device__ __forceinline__ int elements_to_pack(const T* at) {
+  return static_cast<int>(-reinterpret_cast<std::uintptr_t>(at) % sizeof(Bytes16) / sizeof(T));
+}
+
+// Calls `f(Width<N>{}, col)` for this thread's part of a row: full packs from `head` on, and single
+// elements on both sides. Vocabularies often have odd sizes, so rows start anywhere.
+template <typename T, typename F>
+__device__ __forceinline__ void for_each_pack(int64_t cols, int64_t head, const F& f) {
+  constexpr int kPack = kFullPack<T>;
+  head = head < cols ? head : cols;
+  const int64_t packed = (cols - head) / kPack * kPack;
+#pragma unroll 2
+  for (int64_t i = RowTeam::rank() * kPack; i < packed; i += RowTeam::size() * kPack) {
+    f(Width<kPack>{}, head + i);
+  }
+#pragma unroll 1
+  for (int64_t i = RowTeam::rank(); i < cols - packed; i += RowTeam::size()) {
+    f(Width<1>{}, i < head ? i : i + packed);
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kMaxTeamThreads, 1) logits_kernel(LogitStatisticsArgs args) {
+  using A = Acc<T>;
+  const LogitPiece& piece = args.piece;
+  for_each_line<RowTeam, 1>(piece.rows, piece.cols, 1, [&](int64_t row, auto share) {
+    const T* x = row_of<T>(piece.logits, row);
+    Statistics<T> line;
+    A sum = 0;
+    for_each_pack<T>(share.packs, elements_to_pack(x), [&](auto width, int64_t col) {
+      constexpr int kWidth = decltype(width)::value;
+      const auto values = load<kWidth>(x + col);
+      line.add(values);
+      sum += sum_lanes<kWidth>([&](int i) { return values[i]; });
+    });
+    line.template reduce<RowTeam>();
+    sum = args.with_sum ? RowTeam::reduce(sum, Sum{}) : 0;
+    if (share.leads()) {
+      const int64_t target = target_column(piece, row);
+      const A picked = target < 0 ? 0 : load<1>(x + target)[0];
+      absorb(static_cast<LogitStatistics<A>*>(args.statistics)[row],
+             LogitStatistics<A>{line.peak, line.total, picked, sum});
+    }
+  });
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kMaxTeamThreads, 1) logits_kernel(CrossEntropyBackwardArgs args) {
+  using A = Acc<T>;
+  const LogitPiece& piece = args.piece;
+  for_each_line<RowTeam, 1>(piece.rows, piece.cols, 1, [&](int64_t row, auto share) {
+    const T* x = row_of<T>(piece.logits, row);
+    T* grad_x = row_of<T>(args.grad_logits, row);
+    const TokenGradient<A> token = token_gradient<A>(args, row);
+    const int64_t target = target_column(piece, row);
+    const bool in_step = elements_to_pack(x) == elements_to_pack(grad_x);
+    const int64_t head = in_step ? elements_to_pack(x) : piece.cols;
+    for_each_pack<T>(share.packs, head, [&](auto width, int64_t col) {
+      constexpr int kWidth = decltype(width)::value;
+      const auto values = load<kWidth>(x + col);
+      const int lane = target >= col && target < col + kWidth ? static_cast<int>(target - col) : -1;
+      store<kWidth>(grad_x + col, [&](int i) {
+        return (exp_for<T>(values[i] - token.peak) * token.scale) - token.shift -
+               (i == lane ? token.pull : 0);
+      });
+    });
+  });
+}
+
+template <typename A>
+struct TokenLoss {
+  TokenLossArgs args;
+
+  __device__ __forceinline__ void operator()(Width<1> /*width*/, int64_t /*row*/,
+                                             int64_t token) const {
+    assert_target_in_range(write_token_loss<A>(args, token));
+  }
+};
+
+template <typename Args>
+CudaError run(const Args& args, CudaContext context) {
+  Dtypes::visit(args.piece.dtype, [&]<typename T>(T) {
+    void (*const kernel)(Args) = logits_kernel<T>;
+    launch(kernel, RowTeam::geometry(args.piece.rows, args.piece.cols / kFullPack<T>), context,
+           args);
+  });
+  return launch_error();
+}
+
+CudaError run(const TokenLossArgs& args, CudaContext context) {
+  if (args.dtype == Dtype::kFloat64) {
+    launch_packs<1>(TokenLoss<double>{args}, 1, args.rows, context);
+  } else {
+    launch_packs<1>(TokenLoss<float>{args}, 1, args.rows, context);
+  }
+  return launch_error();
+}
+
+}  // namespace
+}  // namespace gpu
+
+CudaError run_cuda(const LogitStatisticsArgs& args, CudaContext context) {
+  return gpu::run(args, context);
+}
+
+CudaError run_cuda(const TokenLossArgs& args, CudaContext context) {
+  return gpu::run(args, context);
+}
+
+CudaError run_cuda(const CrossEntropyBackwardArgs& args, CudaContext context) {
+  return gpu::run(args, context);
+}
+
+}  // namespace dtensor_rules::kernels

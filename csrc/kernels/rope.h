@@ -1,0 +1,26 @@
+#pragma once
+
+#include "kernels/types.h"
+
+namespace dtensor_rules::kernels {
+
+// Maps each pair (a, b) of a row to (a cos - b sin, b cos + a sin), with `out` contiguous. Rows
+// have an even size and no gaps. `table_dtype` is `dtype`, or float32 for a 16-bit x.
+struct RopeArgs {
+  Dtype dtype;
+  Dtype table_dtype;
+  bool interleaved;  // A pair is two neighbours, and not one element of each half.
+  bool full_tables;  // They have an entry for each element, and not one for each pair.
+  bool transposed;   // Applies the transposed map, which gives the gradient.
+  Extents extents;
+  Broadcast x;
+  Broadcast cos;
+  Broadcast sin;
+  void* out;
+};
+
+template <Isa>
+void run_cpu(const RopeArgs& args, Threads threads);
+CudaError run_cuda(const RopeArgs& args, CudaContext context);
+
+}  // namespace dtensor_rules::kernels

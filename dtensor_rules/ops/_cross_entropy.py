@@ -1,0 +1,124 @@
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from dtensor_rules.sharding import ShardContext, register
+
+_cross_entropy: Callable[..., Tensor] = torch.ops.dtensor_rules.cross_entropy.default
+_linear_cross_entropy: Callable[..., Tensor] = torch.ops.dtensor_rules.linear_cross_entropy.default
+_local = torch.ops.dtensor_rules_local
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """``F.cross_entropy`` with the classes in the last dim. 16-bit logits give float32.
+
+    ``target`` holds int64 class indices, and has the shape of ``logits`` without that dim.
+    """
+    return _cross_entropy(
+        logits,
+        target,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        reduction=reduction,
+    )
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """``cross_entropy(hidden @ weight.T, target)``, which never holds all the logits."""
+    return _linear_cross_entropy(
+        hidden,
+        weight,
+        target,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        reduction=reduction,
+    )
+
+
+def _split_loss(
+    name: str,
+    shard: ShardContext,
+    operands: tuple[Tensor, ...],
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The loss, the normalizers and the count. The last of the `operands` is the target."""
+    target, classes = operands[-1], shard.size("v")
+    measure = getattr(_local, f"{name}_measure").default
+    pieces = shard.all_gather(measure(*operands, shard.offset("v"), label_smoothing > 0), "v")
+    losses, normalizers, totals = _local.token_losses.default(
+        pieces, target, classes, ignore_index, label_smoothing
+    )
+    if reduction == "mean":
+        totals = shard.all_reduce(totals, "...")
+    # A target out of range raises here, when no rank has anything more to wait for.
+    loss, count = _local.reduce_losses.default(
+        losses, totals, target, classes, ignore_index, reduction, f"dtensor_rules::{name}"
+    )
+    return loss, normalizers, count
+
+
+def _split(shard: ShardContext, logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+    return _split_loss("cross_entropy", shard, (logits, target), **options)[0]
+
+
+def _split_forward(shard: ShardContext, logits: Tensor, target: Tensor, *options: Any) -> object:
+    return _split_loss("cross_entropy", shard, (logits, target), *options)
+
+
+def _split_linear(shard: ShardContext, *operands: Tensor, **options: Any) -> Tensor:
+    return _split_loss("linear_cross_entropy", shard, operands, **options)[0]
+
+
+def _split_linear_forward(shard: ShardContext, *args: Any) -> object:
+    # No rank knows the normalizers or the count in time to compute gradients on the way.
+    return (*_split_loss("linear_cross_entropy", shard, args[:3], *args[3:6]), None, None)
+
+
+def _rule(operands: str, saved: str = "") -> Callable[[str], str]:
+    def rule(reduction: str) -> str:
+        loss = {"mean": "[]", "sum": "sum[]"}.get(reduction, "[...]")
+        collective = "v, ..." if reduction == "mean" else "v"
+        return f"{operands} -> {loss}{saved}; collective {collective}; plain target"
+
+    return rule
+
+
+_LOGITS = "logits[... v], target[...]"
+_PROJECTION = "hidden[... _], weight[v _], target[...]"
+_SAVED = ", [... _], same[]"
+_BACKWARD = "grad[...], {}, normalizers[... _] -> {}; start += offset(v); plain target"
+
+register("dtensor_rules::cross_entropy", _rule(_LOGITS), collective=_split)
+register("dtensor_rules::cross_entropy_forward", _rule(_LOGITS, _SAVED), collective=_split_forward)
+register("dtensor_rules::cross_entropy_backward", _BACKWARD.format(_LOGITS, "[... v]"))
+register("dtensor_rules::linear_cross_entropy", _rule(_PROJECTION), collective=_split_linear)
+register(
+    "dtensor_rules::linear_cross_entropy_forward",
+    _rule(_PROJECTION, f"{_SAVED}, [... _], sum[v _]"),
+    collective=_split_linear_forward,
+)
+register(
+    "dtensor_rules::linear_cross_entropy_backward",
+    _BACKWARD.format(_PROJECTION, "sum[... _], sum[v _]"),
+)
