@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
+from dtensor_rules._packed import PackedColwiseParallel
 from dtensor_rules.ops import rms_norm
 
-__all__ = ["RMSNorm"]
+__all__ = ["PackedColwiseParallel", "RMSNorm"]
 
 
 class RMSNorm(torch.nn.RMSNorm):

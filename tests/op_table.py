@@ -310,7 +310,7 @@ def as_list(results):
 
 
 def differentiate(function, tensors, kwargs, grad):
-    """The results, then the gradient of each floating tensor. `grad(result)` starts the backward."""
+    """The results, then each floating tensor's gradient. `grad(result)` starts the backward."""
     leaves = [t.detach().requires_grad_() if is_floating(t) else t for t in tensors]
     results = as_list(function(*leaves, **kwargs))
     grads = torch.autograd.grad(results, [*filter(is_floating, leaves)], [*map(grad, results)])

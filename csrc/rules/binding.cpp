@@ -26,6 +26,7 @@ class Binder {
       operand.tensor = tensor;
       operand.pattern = rule_->find_operand(tensor->name);
       operand.shared = rule_->zip && tensor->index == kNotInList;
+      operand.kept = contains(rule_->keep, tensor->name);
       operand.once = contains(rule_->once, tensor->name);
     }
     problem_.ranks_known = match_dims();

@@ -105,6 +105,7 @@ Cost Costs::floor(int mesh_dim, Choice choice) const {
     if (from != to) {
       const double back = operand.tensor->mutated ? traffic(to, from, ranks) : 0;
       cost.bytes += least_bytes_[i] * (traffic(from, to, ranks) + back);
+      cost.gathers += operand.kept && from.dim && !to.dim && ranks > 1 ? 1 : 0;
       // Undoing the caller's placement disturbs more than cutting any number of replicas.
       cost.disturbance += from == Placement{} ? 4 : 4096;
     }
@@ -152,6 +153,7 @@ Cost Costs::price(const Split& split) const {
   }
   for (int mesh_dim = 0; std::cmp_less(mesh_dim, mesh_->size()); ++mesh_dim) {
     const Cost least = floor(mesh_dim, split.choices[mesh_dim]);
+    cost.gathers += least.gathers;
     cost.disturbance += least.disturbance;
     for (const BoundPattern& result : problem_->results) {
       if (least.bytes > 0 &&

@@ -9,12 +9,13 @@
 namespace dtensor_rules {
 
 struct Cost {
+  int gathers = 0;  // of operands that the rule keeps sharded, which no saving of bytes outweighs
   double bytes = 0;
   int disturbance = 0;  // breaks ties: changed placements, then collective kernels, then new sums
 
   auto operator<=>(const Cost&) const = default;
   Cost operator+(const Cost& other) const {
-    return {bytes + other.bytes, disturbance + other.disturbance};
+    return {gathers + other.gathers, bytes + other.bytes, disturbance + other.disturbance};
   }
 };
 

@@ -13,8 +13,8 @@ constexpr std::string_view kRuleForm = "A rule looks like x[m k], w[k n] -> sum[
 constexpr std::string_view kDimForm =
     "A dim is a factor such as m, or _, or ..., or a group such as (2 f).";
 constexpr std::string_view kClauseForm =
-    "The clauses are: linear a, b+c; once a; n = size(f); n += offset(f); plain a; zip; "
-    "collective f.";
+    "The clauses are: linear a, b+c; once a; n = size(f); n += offset(f); plain a; keep a; "
+    "zip; collective f.";
 
 class Parser {
  public:
@@ -176,6 +176,8 @@ class Parser {
       names(rule_.once, ",");
     } else if (word.text == "plain") {
       names(rule_.plain, ",");
+    } else if (word.text == "keep") {
+      names(rule_.keep, ",");
     } else if (word.text == "collective") {
       names(rule_.collective, ",", /*factors=*/true);
     } else if (word.text == "zip") {

@@ -34,6 +34,7 @@ struct BoundPattern {
 struct Operand : BoundPattern {
   const TensorArgument* tensor = nullptr;
   bool once = false;
+  bool kept = false;
 };
 
 struct Factor {

@@ -32,7 +32,11 @@ std::string against(const Problem& problem, const Mesh& mesh, const Split& split
   std::vector<Choice> choices = split.choices;
   choices[mesh_dim] = choice;
   if (const auto other = costs.best_split(choices)) {
-    const double extra = std::ceil(other->first.bytes - costs.price(split).bytes);
+    const Cost chosen = costs.price(split);
+    if (other->first.gathers > chosen.gathers) {
+      return action + " would gather an operand that the rule says to keep";
+    }
+    const double extra = std::ceil(other->first.bytes - chosen.bytes);
     if (extra < 0) {
       return action + " does not suit the other tensors of the lists";
     }

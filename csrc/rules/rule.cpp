@@ -101,6 +101,7 @@ std::string to_string(const Rule& rule) {
     text += "; " + clause.argument.text + " += offset(" + clause.factor.text + ")";
   }
   text += list_clause("plain", join_names(rule.plain, ", "));
+  text += list_clause("keep", join_names(rule.keep, ", "));
   text += rule.zip ? "; zip" : "";
   return text + list_clause("collective", join_names(rule.collective, ", "));
 }

@@ -61,7 +61,7 @@ struct FactorClause {
 };
 
 // A rule as plain data. parse_rule establishes these invariants:
-//  - operand names are distinct, and `linear` and `once` name operands;
+//  - operand names are distinct, and `linear`, `once` and `keep` name operands;
 //  - a pattern has at most one `@`, and every pattern with a `...` has equally many, one or two;
 //  - a factor in a result is in an operand or a `size` clause, and one in a clause is in a pattern;
 //  - a result says how it is combined if it lacks a factor that is not `collective`.
@@ -75,6 +75,7 @@ struct Rule {
   std::vector<FactorClause> sizes;
   std::vector<FactorClause> offsets;
   std::vector<Name> plain;
+  std::vector<Name> keep;
   bool zip = false;
   std::vector<Name> collective;  // factors, or `...`
 

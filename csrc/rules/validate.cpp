@@ -178,6 +178,7 @@ void validate(const Rule& rule) {
     require_operands(rule, group, "linear");
   }
   require_operands(rule, rule.once, "once");
+  require_operands(rule, rule.keep, "keep");
 }
 
 void require_known_sizes(const Rule& rule) {

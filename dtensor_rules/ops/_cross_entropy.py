@@ -95,11 +95,11 @@ def _split_linear_forward(shard: ShardContext, *args: Any) -> object:
     return (*_split_loss("linear_cross_entropy", shard, args[:3], *args[3:6]), None, None)
 
 
-def _rule(operands: str, saved: str = "") -> Callable[[str], str]:
+def _rule(operands: str, saved: str = "", clauses: str = "") -> Callable[[str], str]:
     def rule(reduction: str) -> str:
         loss = {"mean": "[]", "sum": "sum[]"}.get(reduction, "[...]")
         collective = "v, ..." if reduction == "mean" else "v"
-        return f"{operands} -> {loss}{saved}; collective {collective}; plain target"
+        return f"{operands} -> {loss}{saved}; collective {collective}; plain target{clauses}"
 
     return rule
 
@@ -107,18 +107,21 @@ def _rule(operands: str, saved: str = "") -> Callable[[str], str]:
 _LOGITS = "logits[... v], target[...]"
 _PROJECTION = "hidden[... _], weight[v _], target[...]"
 _SAVED = ", [... _], same[]"
+_KEEP = "; keep weight"
 _BACKWARD = "grad[...], {}, normalizers[... _] -> {}; start += offset(v); plain target"
 
 register("dtensor_rules::cross_entropy", _rule(_LOGITS), collective=_split)
 register("dtensor_rules::cross_entropy_forward", _rule(_LOGITS, _SAVED), collective=_split_forward)
 register("dtensor_rules::cross_entropy_backward", _BACKWARD.format(_LOGITS, "[... v]"))
-register("dtensor_rules::linear_cross_entropy", _rule(_PROJECTION), collective=_split_linear)
+register(
+    "dtensor_rules::linear_cross_entropy", _rule(_PROJECTION, "", _KEEP), collective=_split_linear
+)
 register(
     "dtensor_rules::linear_cross_entropy_forward",
-    _rule(_PROJECTION, f"{_SAVED}, [... _], sum[v _]"),
+    _rule(_PROJECTION, f"{_SAVED}, [... _], sum[v _]", _KEEP),
     collective=_split_linear_forward,
 )
 register(
     "dtensor_rules::linear_cross_entropy_backward",
-    _BACKWARD.format(_PROJECTION, "sum[... _], sum[v _]"),
+    _BACKWARD.format(_PROJECTION, "sum[... _], sum[v _]") + _KEEP,
 )

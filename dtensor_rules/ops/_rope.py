@@ -13,8 +13,8 @@ def rope(
     """Rotates each pair ``(a, b)`` of the last dim to ``(a cos - b sin, b cos + a sin)``.
 
     A pair is one element of each half, or two neighbours if ``interleaved``. The tables' last dim
-    has an entry for each pair or for each element, and their other dims broadcast to those of ``x``.
-    They have the dtype of ``x``, or float32 for a 16-bit ``x``.
+    has an entry for each pair or for each element, and their other dims broadcast to those of
+    ``x``. They have the dtype of ``x``, or float32 for a 16-bit ``x``.
     """
     return _rope(x, cos, sin, interleaved)
 

@@ -113,7 +113,7 @@ def test_double_backward_works_or_says_that_it_does_not(op):
         return
     out = as_list(op.function(*tensors))[0]
     (grad,) = torch.autograd.grad(out, tensors[0], upstream(out), create_graph=True)
-    with pytest.raises(NotImplementedError, match="_backward has no .* double backward"):
+    with pytest.raises(NotImplementedError, match=r"_backward has no .* double backward"):
         (grad.square().sum() + tensors[0].sum()).backward()
 
 

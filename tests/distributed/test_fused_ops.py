@@ -1,0 +1,253 @@
+"""The fused ops on DTensors: values and gradients against one process, and what ranks send."""
+
+import math
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+import dtensor_rules as dr
+from dtensor_rules import ops
+from tests.distributed.support import Traffic, assert_same, spread, strided
+from tests.op_table import (
+    BY_NAME,
+    LOSS_OPTIONS,
+    OPS,
+    Sample,
+    Target,
+    as_list,
+    assert_matches_float64,
+    differentiate,
+    is_floating,
+    upstream,
+)
+
+pytestmark = pytest.mark.distributed(world_size=4)
+R, S0, S1, S2 = Replicate(), Shard(0), Shard(1), Shard(2)
+LOSSES = pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
+
+
+@pytest.fixture
+def grid(make_mesh):
+    return make_mesh((2, 2))
+
+
+def sent(traffic):
+    return list(zip(traffic.kinds, traffic.sizes, strict=True))
+
+
+def spread_like(result):
+    """The upstream gradient, placed as the result is."""
+    placements = [R if p.is_partial() else p for p in result.placements]
+    return spread(upstream(result), result.device_mesh, *placements)
+
+
+def distribute(mesh, tensors, placements):
+    """A placement of None leaves the tensor plain."""
+    return [
+        t.to(mesh.device_type) if p is None else spread(t, mesh, *p, grad=is_floating(t))
+        for t, p in zip(tensors, placements, strict=True)
+    ]
+
+
+def run(name, mesh, tensors, placements, function=None, **kwargs):
+    """Checks the op against its reference. Gives its results, and what each pass sent."""
+    op = BY_NAME[name]
+    if isinstance(tensors, Sample):
+        tensors = tensors.tensors(torch.float64)
+    args = distribute(mesh, tensors, placements)
+    trained = [i for i, arg in enumerate(args) if arg.requires_grad]
+    with Traffic() as forward:
+        results = as_list((function or op.function)(*args, **kwargs))
+    upstreams = [spread_like(result) for result in results]
+    with Traffic() as backward:
+        grads = torch.autograd.grad(results, [args[i] for i in trained], upstreams)
+    expected = differentiate(op.reference, tensors, kwargs, upstream)
+    due = [*expected[: len(results)], *(expected[len(results) + i] for i in trained)]
+    assert_same([*results, *grads], due, gather=False, equal_nan=True)
+    return results, sent(forward), sent(backward)
+
+
+def test_every_op_has_a_rule():
+    names = torch._C._dispatch_get_all_op_names()
+    assert {name for name in names if name.startswith("dtensor_rules::")} <= set(dr.rules())
+
+
+@pytest.mark.parametrize("op", OPS, ids=str)
+def test_any_placement(op, grid):
+    generator = torch.Generator().manual_seed(0)
+    tensors = op.typical.tensors(torch.float64)
+
+    def draw(tensor):
+        options = [R, *map(Shard, range(tensor.dim())), *([Partial()] * is_floating(tensor))]
+        return [options[i] for i in torch.randint(len(options), (2,), generator=generator)]
+
+    for options in LOSS_OPTIONS if op.widens else [{}] * 4:
+        placements = [draw(t) for t in tensors]
+        (expected, *_), *_ = run(op.name, grid, tensors, placements, **options)
+        with torch.inference_mode():
+            args = [spread(t, grid, *p) for t, p in zip(tensors, placements, strict=True)]
+            found = as_list(op.function(*args, **options))[0]
+        assert found.placements == expected.placements
+        torch.testing.assert_close(found.to_local(), expected.to_local())
+
+
+def test_elementwise_ops_send_nothing(mesh, grid):
+    pair = Sample((7, 10), (7, 10))
+    for name in ("add", "swiglu"):
+        assert run(name, mesh, pair, [[S1], [S1]])[1:] == ([], [])
+        assert run(name, grid, pair, [[S0, S1], [S0, S1]])[1:] == ([], [])
+    (total,), *traffic = run("add", mesh, pair, [[Partial()], [Partial()]])
+    assert (total.placements, traffic) == ((Partial(),), [[], []])
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_softmax_sends_statistics(name, mesh, grid):
+    x = Sample((6, 11, 4))
+    assert run(name, mesh, x, [[S1]])[1:] == ([], [])
+    gather, reduce = "all_gather", "all_reduce"
+    (out,), *traffic = run(name, mesh, x, [[S1]], dim=1)
+    assert (out.placements, traffic) == ((S1,), [[(gather, 2 * 24)], [(reduce, 24)]])
+    assert run(name, grid, x, [[S0, S2]])[1:] == ([(gather, 2 * 33)], [(reduce, 33)])
+    assert run(name, grid, x, [[S1, S1]], dim=-2)[1:] == (
+        [(gather, 2 * 24), (gather, 2 * 2 * 24)],
+        [(reduce, 24), (reduce, 24)],
+    )
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "cross_entropy"])
+def test_a_shard_of_minus_infinity(name, mesh):
+    logits, target = Sample((6, 8), Target((6,), 4)).tensors(torch.float64)
+    logits[0, 4:] = logits[1] = logits[2, :6] = -math.inf
+    logits[4, 7], logits[5, 3] = math.nan, math.inf
+    if name == "cross_entropy":
+        run(name, mesh, [logits, target], [[S1], [R]], reduction="none")
+    else:
+        run(name, mesh, [logits], [[S1]])
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm"])
+def test_norm_sends_statistics(name, mesh, grid):
+    rows = 1 if name == "rms_norm" else 2
+    sample = Sample(*[(2, 7, 10)] * rows, (10,))
+    assert run(name, mesh, sample, [*[[S1]] * rows, [R]])[1:] == ([], [])
+    for weight in (S0, R):
+        results, *traffic = run(name, mesh, sample, [*[[S2]] * rows, [weight]])
+        assert all(result.placements == (S2,) for result in results)
+        assert traffic == [[("all_reduce", 14)], [("all_reduce", 2 * 14)]]
+    traffic = run(name, grid, sample, [*[[S0, S2]] * rows, [R, S0]], eps=0.5)[1:]
+    assert traffic == ([("all_reduce", 7)], [("all_reduce", 2 * 7)])
+
+
+def test_packed_halves_send_nothing_when_strided(mesh, grid):
+    x = Sample((5, 16))
+    (out,), *traffic = run("swiglu_packed", mesh, x, [[strided(1, 2)]])
+    assert (out.placements, traffic) == ((S1,), [[], []])
+    assert run("swiglu_packed", grid, x, [[S0, strided(1, 2)]])[1:] == ([], [])
+    assert run("swiglu_packed", mesh, x, [[S1]])[1] != []
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_sends_nothing(interleaved, mesh, grid):
+    sample = Sample((4, 7, 10, 6), (10, 3), (10, 3))
+    for where, placements in [*((mesh, [p]) for p in (S0, S1, S2)), (grid, [S2, S1])]:
+        (out,), *traffic = run(
+            "rope", where, sample, [placements, None, None], interleaved=interleaved
+        )
+        assert (list(out.placements), traffic) == (placements, [[], []])
+
+
+def loss_case(name, tokens, classes):
+    """A sample of 6 x 2 tokens and 11 classes, and the placements that split them so."""
+    rows = [S0 if split else R for split in tokens]
+    if name == "cross_entropy":
+        logits = [S2 if split else row for row, split in zip(rows, classes, strict=True)]
+        return Sample((6, 2, 11), Target((6, 2), 11)), [logits, rows]
+    weight = [S0 if split else R for split in classes]
+    return Sample((6, 2, 5), (11, 5), Target((6, 2), 11)), [rows, weight, rows]
+
+
+@LOSSES
+@pytest.mark.parametrize("options", LOSS_OPTIONS, ids=str)
+def test_losses_send_statistics(name, options, mesh, grid):
+    mean = [("all_reduce", 2)] * (options["reduction"] == "mean")
+    for where, tokens, classes, forward in [
+        (mesh, [False], [True], [("all_gather", 4 * 12)]),
+        (grid, [True, False], [False, False], mean),
+        (grid, [True, False], [False, True], [("all_gather", 4 * 6), *mean]),
+    ]:
+        assert run(name, where, *loss_case(name, tokens, classes), **options)[1:] == (forward, [])
+
+
+@LOSSES
+def test_ranks_whose_tokens_are_all_ignored(name, grid):
+    sample, placements = loss_case(name, [True, False], [False, True])
+    tensors = sample.tensors(torch.float64)
+    for ignored in (3, 6):
+        tensors[-1][:ignored] = -100
+        run(name, grid, tensors, placements, label_smoothing=0.1)
+
+
+@LOSSES
+def test_a_plain_target(name, grid):
+    sample, placements = loss_case(name, [True, False], [False, True])
+    run(name, grid, sample, [*placements[:-1], None])
+
+
+@LOSSES
+def test_a_target_out_of_range_raises_on_every_rank(name, grid):
+    if grid.device_type != "cpu":
+        pytest.skip("on CUDA it is a device assertion")
+    sample, placements = loss_case(name, [True, False], [False, True])
+    tensors = sample.tensors()
+    tensors[-1][5, 0] = 11
+    with pytest.raises(IndexError, match=f"::{name}: .* out of range for 11 classes"):
+        BY_NAME[name].function(*distribute(grid, tensors, placements))
+    run(name, grid, sample, placements)
+
+
+def test_the_weight_stays_though_it_is_the_smaller_operand(mesh):
+    sample = Sample((64, 4), (8, 4), Target((64,), 8))
+    _, forward, _ = run("linear_cross_entropy", mesh, sample, [[S0], [S0], [R]])
+    assert forward == [("all_gather", 16 * 4), ("all_gather", 4 * 64)]
+
+
+def test_shapes_that_fit_on_some_ranks_only_are_refused_on_all(mesh):
+    gate, up = distribute(mesh, Sample((7, 3), (1, 3)).tensors(), [[S0], [R]])
+    with pytest.raises(RuntimeError, match=r"up has shape \[1, 3\] but gate has shape \[7, 3\]"):
+        ops.swiglu(gate, up)
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op.name != "rope"], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_split_rows_round_as_whole_ones_do(op, dtype, grid):
+    def on_shards(function, tensors, kwargs, _grad):
+        last = Shard(0) if op.multiplies else None
+        placements = [
+            [R, last or Shard(t.dim() - 1)] if is_floating(t) else [R, R] for t in tensors
+        ]
+        found = differentiate(function, distribute(grid, tensors, placements), kwargs, spread_like)
+        return [t.full_tensor() for t in found]
+
+    sample = Sample((3, 5, 6), (3, 5, 6)) if op.name == "add" else op.typical
+    if op.multiplies and dtype is torch.bfloat16:
+        pytest.skip("each rank rounds its term of the hidden state's gradient")
+    assert_matches_float64(op, sample.tensors(dtype, grid.device_type), {}, run=on_shards)
+
+
+def every_op(x, weight, projection, table, target):
+    normed, total = ops.add_rms_norm(ops.rms_norm(x, weight), x, weight)
+    mixed = ops.log_softmax(ops.add(ops.swiglu(normed, total), ops.softmax(x)))
+    hidden = ops.swiglu_packed(ops.rope(mixed, table, table))
+    loss = ops.linear_cross_entropy(hidden, projection, target, label_smoothing=0.1)
+    return loss + ops.cross_entropy(mixed, target)
+
+
+@pytest.mark.parametrize(("backend", "dynamic"), [("inductor", False), ("aot_eager", True)])
+def test_compiled(backend, dynamic, grid):
+    tensors = Sample((6, 4, 12), (12,), (14, 6), (4, 6), Target((6, 4), 12)).tensors(torch.float64)
+    placements = [[S0, S2], [R, S0], [R, S0], [R, R], [S0, R]]
+    compiled = torch.compile(every_op, backend=backend, fullgraph=True, dynamic=dynamic)
+    found = differentiate(compiled, distribute(grid, tensors, placements), {}, spread_like)
+    assert all(isinstance(t, DTensor) for t in found)
+    assert_same(found, differentiate(every_op, tensors, {}, upstream))
