@@ -1,7 +1,7 @@
 # Every target sets up what it needs in a venv here, and builds what changed.
 #   TORCH=torch==2.13.0  another torch, in a venv of its own; further words go to pip
 #   PYTHON=python3.12    the interpreter that a new venv is made with
-#   ARGS='-k softmax'    passed on to the example, pytest or the fuzzer
+#   ARGS='-k softmax'    passed on to the example, pytest, the fuzzer or the benchmarks
 
 PYTHON ?= python3
 ifeq ($(strip $(TORCH)),)
@@ -24,7 +24,7 @@ activate := PATH="$$(cd $(VENV) && pwd)/bin:$$PATH"
 cpp_files = $(shell find $(wildcard csrc tests examples benchmarks dtensor_rules/include) \
 	-name build -prune -o -type f \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 
-.PHONY: help demo test test-install lint format fuzz build compile venv tools clean
+.PHONY: help demo test test-install lint format fuzz bench gpu-check build compile venv tools clean
 .NOTPARALLEL:
 
 help: ## list the targets
@@ -56,6 +56,12 @@ format: $(VENV)/.lint ## format the Python and the C++
 
 fuzz: $(VENV)/.torch ## fuzz the rule parser under ASan and UBSan (needs clang)
 	$(activate) $(python) tests/cpp/fuzz.py $(ARGS)
+
+bench: build ## run the benchmarks; ARGS=--help lists them
+	$(activate) $(python) -m benchmarks $(ARGS)
+
+gpu-check: ## test and time the CUDA kernels with PYTHON's own torch; ARGS=--dry-run on a CPU
+	$(PYTHON) tests/gpu_check.py $(ARGS)
 
 build: compile $(VENV)/.project ## build the extension, and install it into the venv as editable
 

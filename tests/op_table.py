@@ -66,6 +66,8 @@ class Op:
     timed: tuple[Sample, ...] = ()
     # The least that forward plus backward must read and write, in multiples of the first argument.
     traffic: float = 0
+    # How many leading arguments get a gradient in the benchmarks, if not all.
+    trained: int | None = None
 
     @property
     def function(self):
@@ -88,8 +90,7 @@ def _log_softmax(x, dim=-1, half_to_float=False):
 
 
 def _rms_norm(x, weight, eps=1e-6):
-    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-    return normed if weight is None else normed * weight
+    return F.rms_norm(x, x.shape[-1:], weight, eps)
 
 
 def _add_rms_norm(x, residual, weight, eps=1e-6):
@@ -265,6 +266,7 @@ OPS = (
             Sample((3, 9, 1001, 72), (1001, 36), (1001, 36), interleaved=True),
         ),
         traffic=4,
+        trained=1,
     ),
     Op(
         "cross_entropy",

@@ -101,6 +101,7 @@ class Traffic(TorchDispatchMode):
         super().__init__()
         self.kinds = []
         self.sizes = []
+        self.bytes = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(issubclass(kind, DTensor) for kind in types):
@@ -114,6 +115,7 @@ class Traffic(TorchDispatchMode):
                     sent = args[0][0] if isinstance(args[0], list) else args[0]
                     self.kinds.append(kind)
                     self.sizes.append(sent.numel())
+                    self.bytes += sent.nbytes
         return op(*args, **(kwargs or {}))
 
 

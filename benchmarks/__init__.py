@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m benchmarks --help`. A suite is a module with `run(settings)`."""
