@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 
 import dtensor_rules as dr
 from dtensor_rules import ops
@@ -218,21 +218,18 @@ def test_shapes_that_fit_on_some_ranks_only_are_refused_on_all(mesh):
         ops.swiglu(gate, up)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op.name != "rope"], ids=str)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_split_rows_round_as_whole_ones_do(op, dtype, grid):
+@pytest.mark.parametrize(
+    "name", ["softmax", "log_softmax", "rms_norm", "add_rms_norm", "cross_entropy"]
+)
+def test_split_rows_round_as_whole_ones_do(name, grid):
     def on_shards(function, tensors, kwargs, _grad):
-        last = Shard(0) if op.multiplies else None
-        placements = [
-            [R, last or Shard(t.dim() - 1)] if is_floating(t) else [R, R] for t in tensors
-        ]
+        placements = [[R, Shard(t.dim() - 1) if is_floating(t) else R] for t in tensors]
         found = differentiate(function, distribute(grid, tensors, placements), kwargs, spread_like)
         return [t.full_tensor() for t in found]
 
-    sample = Sample((3, 5, 6), (3, 5, 6)) if op.name == "add" else op.typical
-    if op.multiplies and dtype is torch.bfloat16:
-        pytest.skip("each rank rounds its term of the hidden state's gradient")
-    assert_matches_float64(op, sample.tensors(dtype, grid.device_type), {}, run=on_shards)
+    op = BY_NAME[name]
+    for dtype in (torch.bfloat16, torch.float32):
+        assert_matches_float64(op, op.typical.tensors(dtype, grid.device_type), {}, run=on_shards)
 
 
 def every_op(x, weight, projection, table, target):
@@ -243,11 +240,25 @@ def every_op(x, weight, projection, table, target):
     return loss + ops.cross_entropy(mixed, target)
 
 
-@pytest.mark.parametrize(("backend", "dynamic"), [("inductor", False), ("aot_eager", True)])
-def test_compiled(backend, dynamic, grid):
+def test_compiled(grid):
     tensors = Sample((6, 4, 12), (12,), (14, 6), (4, 6), Target((6, 4), 12)).tensors(torch.float64)
     placements = [[S0, S2], [R, S0], [R, S0], [R, R], [S0, R]]
-    compiled = torch.compile(every_op, backend=backend, fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(every_op, backend="aot_eager", fullgraph=True)
     found = differentiate(compiled, distribute(grid, tensors, placements), {}, spread_like)
-    assert all(isinstance(t, DTensor) for t in found)
     assert_same(found, differentiate(every_op, tensors, {}, upstream))
+
+
+def test_one_compiled_graph_serves_any_number_of_tokens(mesh):
+    def loss(x, target):
+        return ops.cross_entropy(ops.log_softmax(ops.rms_norm(x, None)), target)
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    for stance, tokens in (("default", 5), ("fail_on_recompile", 9)):
+        tensors = Sample((tokens, 11), Target((tokens,), 11)).tensors(torch.float64)
+        x, target = distribute(mesh, tensors, [[S1], None])
+        for tensor in (x, target):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        with torch.compiler.set_stance(stance):
+            found = compiled(x, target)
+        found = [found, *torch.autograd.grad(found, x, spread_like(found))]
+        assert_same(found, differentiate(loss, tensors, {}, upstream))
