@@ -19,9 +19,12 @@ _SHAPE = re.compile(rf"\(\)|{_NUMBER}(?:x{_NUMBER})*")
 _SHARD = re.compile(r"S(?:hard)?\(?(-?[0-9]{1,3})\)?(?:/([1-9][0-9]{0,8}))?")
 _PARTIAL = re.compile(r"P(?:artial)?(?:\((sum|avg|max|min|product|)\))?")
 _REPLICATE = re.compile(r"R(?:eplicate(?:\(\))?)?")
+_BOUND = r"-?[0-9]{1,18}(?:\.[0-9]{1,18})?"
+_RANGE = re.compile(rf"({_BOUND})\.\.({_BOUND})")
 _CONSTANTS = {"none": None, "true": True, "false": False}
 _FORM = (
-    "Write a tensor as SHAPE[:PLACEMENTS][:DTYPE], such as 8x16:S0,R:bfloat16. "
+    "Write a tensor as SHAPE[:PLACEMENTS][:DTYPE][:LOW..HIGH], such as 8x16:S0,R:bfloat16 or "
+    "8:int64:0..9. "
     "One with a single dim needs the colon, as in 16:, and () has no dims."
 )
 
@@ -31,6 +34,7 @@ class TensorSample:
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float32
     placements: tuple[Placement, ...] | None = None
+    bounds: tuple[float, float] | None = None  # of its values, both included
 
 
 def _dtype(text: str) -> torch.dtype | None:
@@ -63,11 +67,14 @@ def _tensor(name: str, text: str) -> TensorSample:
     placements = [
         tuple(_placement(name, word.strip(), len(shape)) for word in field.split(","))
         for field in fields
-        if field and not _dtype(field)
+        if field and not _dtype(field) and not _RANGE.fullmatch(field)
     ]
-    if len(dtypes) > 1 or len(placements) > 1:
+    ranges = [(float(m[1]), float(m[2])) for m in map(_RANGE.fullmatch, fields) if m]
+    if max(map(len, (dtypes, placements, ranges))) > 1:
         raise ShardingError(f"{name}: {text!r} has a field twice. {_FORM}")
-    return TensorSample(shape, (*dtypes, torch.float32)[0], (*placements, None)[0])
+    return TensorSample(
+        shape, (*dtypes, torch.float32)[0], (*placements, None)[0], (*ranges, None)[0]
+    )
 
 
 def _items(text: str) -> list[str]:

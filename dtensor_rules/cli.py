@@ -5,10 +5,12 @@ import sys
 from collections.abc import Sequence
 
 from dtensor_rules._errors import LoadError, RuleError, ShardingError
+from dtensor_rules.checking import _command as _checking
 from dtensor_rules.sharding import _command as _sharding
 
 # Each has add_commands(subparsers), whose parsers set `run`: options -> exit status.
 _COMMAND_MODULES = [
+    _checking,
     _sharding,
 ]
 

@@ -135,5 +135,11 @@ def without_modes() -> contextlib.AbstractContextManager[Any]:
     return hidden
 
 
+def unseen_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Without history, and without the cost of passing through a mode."""
+    with torch._C._DisableTorchDispatch():
+        return tensor.detach().clone()
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1

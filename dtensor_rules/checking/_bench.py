@@ -11,7 +11,7 @@ from dtensor_rules.checking._sample import Sample
 from dtensor_rules.checking._simulator import Simulator
 from dtensor_rules.checking._target import Target
 from dtensor_rules.checking._trials import Options, Trial
-from dtensor_rules.checking._variants import references_for
+from dtensor_rules.checking._variants import most_telling, references_for
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Bench:
         return self.given.sample
 
     def options(self) -> Options:
-        return Options(self.target.callee(), self.sample, self.given.mutated, self.given.wanted)
+        return Options(self.target.model, self.sample, self.given.mutated, self.given.wanted)
 
     def with_draft(self, draft: Draft) -> "Bench":
         return replace(self, target=self.target.with_rule(str(draft)))
@@ -49,12 +49,24 @@ class Bench:
         return self.with_references(references)
 
     def first_failure(self, trials: Sequence[Trial]) -> Failure | None:
-        made = (
-            attempt(self.simulator, self.target, trial, reference)
-            for trial in trials
-            for reference in self.references
-        )
-        return next(filter(None, made), None)
+        """The first trial of each kind gets all the samples, and pairs get only the best."""
+        kinds = set()
+        for trial in trials:
+            references = self.references
+            if len(trial.mesh) > 1:
+                references = [most_telling(references)]
+            elif (trial.choices, trial.even) in kinds or not any(trial.choices):
+                references = [*dict.fromkeys((self.given, most_telling(references)))]
+            kinds.add((trial.choices, trial.even))
+            for reference in references:
+                if failure := attempt(self.simulator, self.target, trial, reference):
+                    return self._on_given_values(failure)
+        return None
+
+    def _on_given_values(self, failure: Failure) -> Failure:
+        if failure.reference is self.given:
+            return failure
+        return attempt(self.simulator, self.target, failure.trial, self.given) or failure
 
     def passes(self, choice: str | None = None) -> bool:
         """Whether a choice is open and right on meshes of one dim. Without one, whether all are."""

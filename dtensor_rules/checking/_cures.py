@@ -54,7 +54,7 @@ def _undeclared_write(bench: Bench, failure: Failure) -> str:
         name = sample.names[i]
         if (
             failure.label == sample.labels[i] + AFTERWARDS
-            and name not in bench.target.callee().mutated
+            and name not in bench.target.model.mutated
         ):
             how = (
                 f"wrap(..., mutates=[{name!r}])"

@@ -17,7 +17,7 @@ from dtensor_rules.checking._sample import Sample, is_inexact, wide
 from dtensor_rules.checking._search import SPLITS_TRIED, Factor, Search, lengths_of
 from dtensor_rules.checking._splits import Along, result_index
 from dtensor_rules.checking._trials import LINEAR
-from dtensor_rules.checking._variants import constant_labels, most_telling
+from dtensor_rules.checking._variants import constant_labels
 from dtensor_rules.sharding._operands import NOT_IN_LIST
 
 _MAX_LINEAR_GROUPS = 40
@@ -83,11 +83,9 @@ def _write(bench: Bench, factors: dict[str, Factor], linear: Sequence[str] = ())
 def _failure(bench: Bench) -> Failure | None:
     """As verify looks for one. An op's gradients are left out: they follow other ops' rules."""
     options = bench.options()
-    quick = bench.with_references([most_telling(bench.references)])
-    failure = bench.first_failure([options.replicated(), *options.singles()])
-    failure = failure or quick.first_failure(list(options.pairs()))
+    failure = bench.first_failure([options.replicated(), *options.singles(), *options.pairs()])
     if failure is None and bench.target.op is None and (own := _gradients.bench_for(bench, ())):
-        failure = own.first_failure(_gradients.trials_of(own.options()))
+        failure = own.first_failure(_gradients.trials_of(own))
     return failure
 
 

@@ -52,9 +52,13 @@ class _RankMode(ThreadMode):
             return self._target.call(*args, **kwargs)
 
     def callee(self) -> Callee:
-        callee = self._target.callee(self._kernel)
-        if not simulation.in_backward():
-            callee.route_type = _steered(callee.route_type, self._trial.choices)
+        target = self._target
+        if simulation.in_backward():
+            return target.callee()
+        # A function's callee learns from calls, so ranks cannot share one.
+        callee = target.callee(self._kernel) if target.op is None else target.model
+        callee.calls.clear()
+        callee.route_type = _steered(type(callee).route_type, self._trial.choices)
         return callee
 
     def __torch_dispatch__(
@@ -75,7 +79,7 @@ class _RankMode(ThreadMode):
 def _plain_tensors(target: Target, trial: Trial, reference: Reference) -> set[int]:
     """Those that a trial passes as ordinary tensors, as the rule allows."""
     sample = reference.sample
-    rule = target.callee().source.for_call(sample.args, sample.kwargs)
+    rule = target.model.source.for_call(sample.args, sample.kwargs)
     plain = {i for i, tensor in enumerate(sample.tensors) if tensor.device != sample.device}
     if not trial.even:
         plain |= {
@@ -86,6 +90,10 @@ def _plain_tensors(target: Target, trial: Trial, reference: Reference) -> set[in
             and not _placing.pending_dims(trial.layouts[i], trial.mesh)
         }
     return plain if len(plain) < len(sample.tensors) else set()
+
+
+def placed_upstream(label: str, result: torch.Tensor) -> torch.Tensor:
+    return _placing.placed_like(upstream(label, result), result)
 
 
 class Dealt:
@@ -111,12 +119,14 @@ class Dealt:
             else _placing.as_dtensor(shards[rank], sample.tensors[i].shape, self._layouts[i], mesh)
             for i, shards in enumerate(self._shards)
         ]
-
-        def seed(label: str, result: torch.Tensor) -> torch.Tensor:
-            return _placing.placed_like(upstream(label, result), result)
-
         return perform(
-            call, sample, tensors, reference.wanted, reference.mutated, _placing.hold, seed
+            call,
+            sample,
+            tensors,
+            reference.wanted,
+            reference.mutated,
+            _placing.hold,
+            placed_upstream,
         )
 
 

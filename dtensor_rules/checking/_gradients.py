@@ -11,7 +11,7 @@ from dtensor_rules.checking._bench import Bench
 from dtensor_rules.checking._reference import GRADIENT, Reference
 from dtensor_rules.checking._sample import Sample, is_inexact
 from dtensor_rules.checking._target import target_of
-from dtensor_rules.checking._trials import Options, Trial
+from dtensor_rules.checking._trials import Trial
 from dtensor_rules.checking._variants import most_telling
 from dtensor_rules.sharding import rules
 from dtensor_rules.sharding._registry import callee_of
@@ -50,12 +50,18 @@ def bench_for(bench: Bench, asked: Collection[int]) -> Bench | None:
     return bench.with_references(references) if references else None
 
 
-def trials_of(options: Options) -> list[Trial]:
-    """For each choice, the smallest even and the smallest uneven one."""
+def trials_of(bench: Bench) -> list[Trial]:
+    """For each choice, the smallest even and the smallest uneven one, and then pairs.
+
+    An op gets one pair. Its backward ops' rules are tried on all of theirs, and what else it calls
+    is DTensor's own, which is slow to plan on two dims.
+    """
+    options = bench.options()
+    pairs = sorted(options.pairs(), key=lambda trial: len(set(trial.choices)) == 1)
     smallest: dict[object, Trial] = {}
     for trial in options.singles():
         smallest.setdefault((trial.choices, trial.even), trial)
-    return [options.replicated(), *smallest.values()]
+    return [options.replicated(), *smallest.values(), *(pairs[:1] if bench.target.op else pairs)]
 
 
 class _Recorder(ThreadMode):
@@ -81,7 +87,7 @@ def inner_benches(bench: Bench) -> list[Bench]:
     A wrapped function has none, as its backward pass sees only shards.
     """
     benches = []
-    for reference in bench.references if bench.target.op is not None else ():
+    for reference in reversed(bench.references) if bench.target.op is not None else ():
         recorder = _Recorder()
         with recorder.active():
             reference.again(reference.sample.tensors)

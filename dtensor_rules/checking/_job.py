@@ -60,7 +60,7 @@ def _whole(tensor: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
     return carry_out(shard, moves, ranks, tensor.placements) if moves else shard.detach().clone()
 
 
-def _argument(tensor: torch.Tensor) -> torch.Tensor:
+def whole_argument(tensor: torch.Tensor) -> torch.Tensor:
     """The whole tensor, with its dims in the memory order that the kernel knows."""
     shard = shard_of(tensor)
     whole = _whole(tensor, shard)
@@ -126,7 +126,7 @@ def _check(callee: Callee, route: Route, args: Args, kwargs: Kwargs) -> Any:
     given = Sample(callee.signature, args, kwargs)
     ranks, device = route.ranks, given.device
     with simulation.without_modes(), leaving_no_trace(device):
-        sample = given.with_tensors(list(map(_argument, given.tensors)))
+        sample = given.with_tensors(list(map(whole_argument, given.tensors)))
     results = callee.execute_new(route, args, kwargs)
     values = label_results(results)
     if not _fits(route, (*given.tensors, *values.values())):

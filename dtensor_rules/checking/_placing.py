@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from dtensor_rules import _C
 from dtensor_rules._compat import dtensor
+from dtensor_rules._compat.simulation import unseen_copy
 from dtensor_rules.checking._comparison import Found
 from dtensor_rules.checking._sample import copy_with_room, is_inexact, shape_text, wide
 from dtensor_rules.checking._values import Values, split_into_terms
@@ -99,14 +100,14 @@ def hold(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     if not isinstance(value, DTensor):
-        return Held(dtensor.settled(value).detach().clone(), tuple(value.shape))
+        return Held(unseen_copy(dtensor.settled(value)), tuple(value.shape))
     mesh, layout = value.device_mesh, _C.distribution(value).layout
     pending = tuple(layout.pending(dim).name for dim in range(mesh.ndim))
     if "foreign" in pending:
         with torch.no_grad():
             return hold(value.redistribute(mesh, [Replicate()] * mesh.ndim))
     cuts = tuple((cut.dim, cut.mesh_dim, cut.pieces) for cut in layout.cuts)
-    return Held(dtensor.local_of(value).detach().clone(), tuple(value.shape), cuts, pending)
+    return Held(unseen_copy(dtensor.local_of(value)), tuple(value.shape), cuts, pending)
 
 
 def _merge(

@@ -64,12 +64,16 @@ class Sample:
         ]
 
 
+def as_arguments(args: Any) -> Args:
+    return args if isinstance(args, list | tuple) else (args,)
+
+
 def take_sample(signature: Signature, args: Any, kwargs: Kwargs | None) -> Sample:
     """Checks what a user has passed."""
     name = signature.name
     if not isinstance(kwargs, Mapping | None):
         raise ShardingError(f"{name}: kwargs is a {type(kwargs).__name__}. Pass a dict, or None.")
-    sample = Sample(signature, args if isinstance(args, list | tuple) else (args,), kwargs or {})
+    sample = Sample(signature, as_arguments(args), kwargs or {})
     leaves = tree_leaves((sample.args, sample.kwargs))
     if not sample.tensors or len(sample.tensors) < sum(torch.is_tensor(leaf) for leaf in leaves):
         raise ShardingError(

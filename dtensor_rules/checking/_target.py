@@ -1,5 +1,6 @@
 """The op or function under test, with the rule that it is tested with."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,6 +46,11 @@ class Target:
         if collective is None and (callable(rule) or parsed(Rule(rule)).collective):
             collective = self.collective
         return replace(self, rule=rule, collective=collective)
+
+    @functools.cached_property
+    def model(self) -> Callee:
+        """To ask about the rule. Making it raises where the rule and the signature disagree."""
+        return self.callee()
 
     def callee(self, kernel: Callable[..., Any] | None = None) -> Callee:
         """A new one, which shares no plan and nothing learned with any other."""
@@ -93,5 +99,4 @@ def ruled_target(subject: Any, rule: RuleLike | None, collective: Collective | N
         target = target.with_rule(rule, collective)
     except RuleError as error:
         raise RuleError(f"{target.name}: {error}") from None
-    target.callee()  # raises where the rule and the signature disagree
-    return target
+    return replace(target, rule=target.model.source.given)

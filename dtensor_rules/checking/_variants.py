@@ -185,6 +185,8 @@ def references_for(
             f"{sample.signature.name}: keep names {min(unknown)!r}, which is not among the "
             f"sample's tensors. They are {', '.join(dict.fromkeys(sample.names))}."
         )
+    if rtol is not None and not 0 <= rtol < 1:
+        raise ShardingError(f"{sample.signature.name}: rtol is {rtol}. Pass one from 0 to below 1.")
     references = _vary(_first_reference(call, sample, rtol), keep)
     for reference in references[:3]:
         _require_repeatable(reference)

@@ -14,7 +14,7 @@ from dtensor_rules.checking._sample import as_names, take_sample
 from dtensor_rules.checking._simulator import Simulator
 from dtensor_rules.checking._target import ruled_target
 from dtensor_rules.checking._trials import Options, Trial
-from dtensor_rules.checking._variants import leaving_no_trace, most_telling, references_for
+from dtensor_rules.checking._variants import leaving_no_trace, references_for
 from dtensor_rules.checking._violation import violation
 from dtensor_rules.sharding import rules
 from dtensor_rules.sharding._callee import Collective
@@ -46,26 +46,20 @@ def _require(bench: Bench, trials: Sequence[Trial], role: str = "") -> None:
 
 def _check_results(bench: Bench) -> Coverage:
     options = _options(bench)
-    singles, pairs = [options.replicated(), *options.singles()], list(options.pairs())
-    _require(bench, singles)
-    if failure := bench.with_references([most_telling(bench.references)]).first_failure(pairs):
-        raise violation(bench, bench.first_failure([failure.trial]) or failure)
-    return coverage_of(bench, options, [*singles, *pairs])
+    trials = [options.replicated(), *options.singles(), *options.pairs()]
+    _require(bench, trials)
+    return coverage_of(bench, options, trials)
 
 
 def _check_gradients(bench: Bench, coverage: Coverage, required: bool) -> None:
     role = f", which autograd calls for {bench.target.name}"
     for inner in _gradients.inner_benches(bench):
         options = _options(inner, role)
-        _require(inner, [options.replicated(), *options.singles()], role)
+        pairs = options.pairs() if inner.target.name not in coverage.backward_ops else ()
+        _require(inner, [options.replicated(), *options.singles(), *pairs], role)
         if inner.target.name not in coverage.backward_ops:
             coverage.backward_ops.append(inner.target.name)
-    options = bench.options()
-    failure = bench.first_failure(_gradients.trials_of(options))
-    if failure is None and (
-        failure := bench.with_references(bench.references[-1:]).first_failure(list(options.pairs()))
-    ):
-        failure = bench.first_failure([failure.trial])
+    failure = bench.first_failure(_gradients.trials_of(bench))
     if failure is None:
         coverage.gradients = [bench.sample.labels[i] for i in bench.given.wanted]
     elif required or failure.backward_op is None or failure.backward_op in rules():

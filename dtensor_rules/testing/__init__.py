@@ -4,6 +4,8 @@ Installing dtensor_rules enables it. Where pytest loads no plugins by itself, pa
 `-p dtensor_rules.testing` or put `pytest_plugins = ["dtensor_rules.testing"]` in conftest.py.
 """
 
-__all__: list[str] = []
+from dtensor_rules.checking._real_ranks import assert_matches_one_process
+
+__all__ = ["assert_matches_one_process"]
 
 pytest_plugins = ["_dtensor_rules_pytest"]
