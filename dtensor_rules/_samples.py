@@ -22,7 +22,7 @@ _REPLICATE = re.compile(r"R(?:eplicate(?:\(\))?)?")
 _BOUND = r"-?[0-9]{1,18}(?:\.[0-9]{1,18})?"
 _RANGE = re.compile(rf"({_BOUND})\.\.({_BOUND})")
 _CONSTANTS = {"none": None, "true": True, "false": False}
-_FORM = (
+TENSOR_FORM = (
     "Write a tensor as SHAPE[:PLACEMENTS][:DTYPE][:LOW..HIGH], such as 8x16:S0,R:bfloat16 or "
     "8:int64:0..9. "
     "One with a single dim needs the colon, as in 16:, and () has no dims."
@@ -50,7 +50,7 @@ def _placement(name: str, text: str, ndim: int) -> Placement:
     match = _SHARD.fullmatch(text)
     if match is None:
         raise ShardingError(
-            f"{name}: {text!r} is neither a dtype nor a placement (R, S0, S0/2, P, P(max)). {_FORM}"
+            f"{name}: {text!r} is neither a dtype nor a placement (R, S0, S0/2, P, P(max)). {TENSOR_FORM}"
         )
     dim, pieces = int(match[1]), int(match[2] or 1)
     if not -ndim <= dim < ndim:
@@ -61,7 +61,7 @@ def _placement(name: str, text: str, ndim: int) -> Placement:
 def _tensor(name: str, text: str) -> TensorSample:
     head, *fields = text.split(":")
     if not _SHAPE.fullmatch(head):
-        raise ShardingError(f"{name}: {head!r} is not a shape. {_FORM}")
+        raise ShardingError(f"{name}: {head!r} is not a shape. {TENSOR_FORM}")
     shape = () if head == "()" else tuple(map(int, head.split("x")))
     dtypes = [dtype for field in fields if (dtype := _dtype(field))]
     placements = [
@@ -71,7 +71,7 @@ def _tensor(name: str, text: str) -> TensorSample:
     ]
     ranges = [(float(m[1]), float(m[2])) for m in map(_RANGE.fullmatch, fields) if m]
     if max(map(len, (dtypes, placements, ranges))) > 1:
-        raise ShardingError(f"{name}: {text!r} has a field twice. {_FORM}")
+        raise ShardingError(f"{name}: {text!r} has a field twice. {TENSOR_FORM}")
     return TensorSample(
         shape, (*dtypes, torch.float32)[0], (*placements, None)[0], (*ranges, None)[0]
     )

@@ -9,7 +9,7 @@ import torch
 
 from dtensor_rules import _C, _loading
 from dtensor_rules._errors import RuleError, ShardingError
-from dtensor_rules._samples import TensorSample, parse_samples
+from dtensor_rules._samples import TENSOR_FORM, TensorSample, parse_samples
 from dtensor_rules.sharding import _operands
 from dtensor_rules.sharding._checked_rule import CheckedRule
 from dtensor_rules.sharding._explanation import Explanation
@@ -39,6 +39,11 @@ def _check_names(rule: CheckedRule, signature: Signature, values: dict[str, Any]
         if signature.returns is not None and name not in signature.parameters:
             known = ", ".join(signature.parameters)
             raise ShardingError(f"{signature.name} has no argument {name}. It takes {known}.")
+    for parameter in rule.roles["operand"]:
+        value = values.get(parameter.name)
+        for item in value if isinstance(value, list) else [value]:
+            if not isinstance(item, TensorSample | None):
+                raise ShardingError(f"{parameter.name}: {item!r} is not a tensor. {TENSOR_FORM}")
     needed = [*rule.roles["operand"], *(argument.parameter for argument in rule.integers)]
     for parameter in needed:
         if parameter.name not in values and parameter.default is REQUIRED:

@@ -138,14 +138,14 @@ class Kernel:
         self.library = torch.library.Library(namespace, "DEF")
         self.library.define(schema, tags=tags)
         for key in ("CPU", "CUDA"):
-            self.library.impl(name, self._run, key)
+            self.library.impl(name, self.run, key)
         self.op = getattr(getattr(torch.ops, namespace), name).default
         if fake:
             fake = function if fake is True else fake
             torch.library.register_fake(self.op, fake, lib=self.library)
         _keep.append(self.library)
 
-    def _run(self, *args, **kwargs):
+    def run(self, *args, **kwargs):
         self.calls.append([_facts(value) for value in (*args, *kwargs.values())])
         return self.function(*args, **kwargs)
 

@@ -1,0 +1,227 @@
+"""Rules under torch.compile: the whole notation, dynamic shapes, and Inductor's disk cache."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch.distributed.tensor import Partial, Replicate, Shard
+
+import dtensor_rules as dr
+from tests.distributed.support import Kernel, assert_same, randn, spread, strided
+
+pytestmark = pytest.mark.distributed(world_size=2, timeout=400)
+R = Replicate()
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def ramp(x, start=0):
+    return x * (torch.arange(x.shape[0], device=x.device) + start)[:, None]
+
+
+def softmax_over_ranks(shard, x):
+    exp = (x - shard.all_reduce(x.detach().amax(0), "m", op="max")).exp()
+    return exp / shard.all_reduce(exp.sum(0), "m")
+
+
+def swiglu(x):
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+# Name: the schema's arguments, function, rule, and for `n` rows the arguments with placements.
+CASES = {
+    "offset": (
+        "Tensor x, SymInt start=0",
+        ramp,
+        "x[m _] -> [m _]; start += offset(m)",
+        lambda n: [(randn(n, 3), Shard(0))],
+    ),
+    "size": (
+        "Tensor x, int groups",
+        lambda x, groups: x.unflatten(1, (groups, -1)).softmax(2).flatten(1),
+        "x[m (g _)] -> [m (g _)]; groups = size(g)",
+        lambda n: [(randn(n, 12), Shard(1)), 4],
+    ),
+    "once": (
+        "Tensor x, Tensor w, Tensor bias",
+        lambda x, w, bias: F.linear(x, w, bias),
+        "x[... k], w[n k], bias[n] -> sum[... n]; linear x, w; once bias",
+        lambda n: [(randn(n, 6), Shard(1)), (randn(3, 6), Shard(1)), (randn(3), R)],
+    ),
+    "mean": (
+        "Tensor x, Tensor w",
+        lambda x, w: (x * w).mean(0),
+        "x[m _], w[_] -> mean[_]",
+        lambda n: [(randn(n, 3), Shard(0)), (randn(3), Partial())],
+    ),
+    "packed": (
+        "Tensor x",
+        swiglu,
+        "x[... (2 f)] -> [... f]",
+        lambda n: [(randn(n, 8), strided(1, 2))],
+    ),
+    "moved": (
+        "Tensor x",
+        lambda x: x.cumsum(0),
+        lambda x: "x[_ n] -> [_ n]" if x.ndim == 2 else "x[_] -> [_]",
+        lambda n: [(randn(n, 3), Shard(0))],
+    ),
+    "collective": (
+        "Tensor x",
+        lambda x: x.softmax(0),
+        "x[m n] -> [m n]; collective m",
+        lambda n: [(randn(n, 3), Shard(0))],
+    ),
+}
+
+
+def make(case, wrapped):
+    arguments, function, rule, _ = CASES[case]
+    collective = softmax_over_ranks if case == "collective" else None
+    if wrapped:
+        return dr.wrap(function, rule, collective=collective)
+    op = Kernel(f"{case}({arguments}) -> Tensor", function).op
+    dr.register(op, rule, collective=collective)
+    return op
+
+
+def arguments_of(case, rows, mesh, grad):
+    given = CASES[case][3](rows)
+    wholes = [a[0].requires_grad_(grad) if isinstance(a, tuple) else a for a in given]
+    shards = [spread(a[0], mesh, a[1], grad=grad) if isinstance(a, tuple) else a for a in given]
+    return wholes, shards
+
+
+def tensors_in(values):
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+@pytest.mark.parametrize("wrapped", [False, True], ids=["op", "wrap"])
+@pytest.mark.parametrize("case", CASES)
+def test_dynamic_shapes(mesh, case, wrapped):
+    op = make(case, wrapped)
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda *args: op(*args), backend=backend, fullgraph=True, dynamic=True)
+    for rows in (11, 15, 14):
+        wholes, shards = arguments_of(case, rows, mesh, grad=wrapped)
+        result, expected = compiled(*shards), CASES[case][1](*wholes)
+        assert_same(result, expected)
+        if wrapped:
+            seed = randn(*expected.shape)
+            dseed = spread(seed, mesh, R if result.placements == (Partial(),) else Shard(1))
+            dseed = dseed.redistribute(mesh, [R if p == Partial() else p for p in result.placements])
+            found = torch.autograd.grad(result, tensors_in(shards), dseed)
+            assert_same(found, torch.autograd.grad(expected, tensors_in(wholes), seed))
+    assert backend.frame_count <= 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor(mesh, dynamic):
+    ops = {case: make(case, wrapped=dynamic == (i % 2 == 0)) for i, case in enumerate(CASES)}
+    compiled = torch.compile(
+        lambda given: [op(*given[case]) for case, op in ops.items()], fullgraph=True, dynamic=dynamic
+    )
+    for rows in (11, 15)[: 1 + dynamic]:
+        given = {case: arguments_of(case, rows, mesh, grad=False) for case in CASES}
+        results = compiled({case: shards for case, (_, shards) in given.items()})
+        assert_same(results, [CASES[case][1](*wholes) for case, (wholes, _) in given.items()])
+
+
+@pytest.mark.parametrize("wrapped", [False, True], ids=["op", "wrap"])
+@pytest.mark.parametrize("placement", [Shard(0), Shard(1)], ids=str)
+def test_mutated_arguments_are_written_back(mesh, wrapped, placement):
+    def scan_into(xs, outs):
+        for x, out in zip(xs, outs, strict=True):
+            out.add_(x.cumsum(1))
+
+    rule = "xs[m _], outs[m _] ->; zip"
+    op = Kernel("scan_into(Tensor[] xs, Tensor(a!)[] outs) -> ()", scan_into).op
+    dr.register(op, rule)
+    op = dr.wrap(scan_into, rule) if wrapped else op
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def step(xs, outs):
+        op(xs, outs)
+        return outs[0] * 2
+
+    xs = [randn(7, 4), randn(4, 6)]
+    outs = [spread(x, mesh, placement) for x in xs]
+    doubled = step([spread(x, mesh, Shard(0)) for x in xs], outs)
+    assert [out.placements for out in outs] == [(placement,)] * 2
+    expected = [x + x.cumsum(1) for x in xs]
+    assert_same((outs, doubled), (expected, expected[0] * 2))
+
+
+def test_an_autograd_function_and_plain_tensors(mesh):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, w):
+            ctx.save_for_backward(x, w)
+            return x * w
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, w = ctx.saved_tensors
+            return gradient * w, (gradient * x).sum(0)
+
+    scale = dr.wrap(Scale.apply, "x[m n], w[n] -> [m n]")
+    compiled = torch.compile(scale, backend="aot_eager", fullgraph=True)
+    x, w = randn(7, 3).requires_grad_(), randn(3).requires_grad_()
+    dx, dw = spread(x, mesh, Shard(0), grad=True), spread(w, mesh, R, grad=True)
+    compiled(x, w).sum().backward()
+    compiled(dx, dw).sum().backward()
+    assert_same([dx.grad, dw.grad], [x.grad, w.grad])
+
+
+def test_a_missing_fake_kernel_is_named(mesh):
+    op = Kernel("positive(Tensor x) -> Tensor", lambda x: x[x > 0], fake=False).op
+    dr.register(op, "x[_] -> [_]")
+    x = randn(8)
+    dx = spread(x, mesh, Shard(0))
+    with pytest.raises(Exception, match=r"(?s)fake.*positive|positive.*fake"):
+        torch.compile(lambda x: op(x), backend="aot_eager", fullgraph=True)(dx)
+    assert_same(torch.compile(lambda x: op(x), backend="aot_eager")(dx), x[x > 0])
+
+
+@pytest.fixture
+def shared_cache(mesh, tmp_path, monkeypatch):
+    folder = [str(tmp_path)]
+    dist.broadcast_object_list(folder)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", folder[0])
+    with torch.compiler.config.patch(cache_key_tag="the user's own"):
+        yield
+    dist.barrier()
+
+
+def test_the_disk_cache_tells_ranks_and_rules_apart(mesh, shared_cache):
+    # With no pointwise op in the graph, Inductor needs no C++ compiler.
+    op = Kernel("ramp(Tensor x, int start=0) -> Tensor", ramp).op
+    x = randn(8, 3)
+    dx = spread(x, mesh, Shard(0))
+
+    def run_afresh():
+        torch.compiler.reset()
+        counters.clear()
+        return torch.compile(lambda x: op(x), fullgraph=True)(dx)
+
+    dr.register(op, "x[m _] -> [m _]; start += offset(m)")
+    for turn in range(2):
+        if mesh.get_rank() == turn:
+            run_afresh()
+        dist.barrier()
+    assert_same(run_afresh(), ramp(x))
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+    compiled = torch.compile(lambda x: op(x), fullgraph=True)
+    assert compiled(dx).placements == (Shard(0),)
+    dr.register(op, "x[_ _] -> [_ _]")
+    for result in (compiled(dx), run_afresh()):
+        assert result.placements == (R,)
+        assert_same(result, ramp(x))
+    assert torch.compiler.config.cache_key_tag.startswith("the user's own")

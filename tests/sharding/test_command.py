@@ -1,0 +1,73 @@
+"""The commands explain and list."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from dtensor_rules.cli import main
+
+MATMUL = "a[m k], b[k n] -> sum[m n]"
+
+
+def explain(capsys, *words):
+    assert main(["explain", *words, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_explain_counts_bytes(capsys):
+    words = MATMUL, "a=512x64:S0,S0", "--mesh", "dp=2,tp=4", "b=64x32:R,S1:bfloat16"
+    report = explain(capsys, *words)
+    assert report["choices"] == {"dp": "splits m", "tp": "splits m"}
+    (step,) = report["steps"]
+    assert (step["tensor"], step["kind"], step["mesh_dim"]) == ("b", "all_gather", "tp")
+    assert step["bytes"] == report["bytes"] == 64 * 32 * 2 * 3 // 4
+    assert "splitting n would send" in step["why"]
+
+
+@pytest.mark.parametrize(
+    ("words", "why"),
+    [
+        (["x[m] -> [m]", "x=5:S0"], "would leave a shard empty"),
+        (["x[(n 4)] -> [n]", "x=24:S0"], "inside a block"),
+        (["x[(2 f)] -> [f]", "x=16:S0"], "every packed piece"),
+        (["x[m] -> [m]", "x=8:P(max)"], "does not say linear x"),
+        (["x[m], s[] ->", "x=8:S0", "s=()", "--mutates", "s"], "s is mutated and lacks m"),
+        (["xs[m] -> [m]; zip", "xs=[8:S0,5:S0]"], "m = 5 over 4 ranks"),
+        (["x[... _@d ...] -> [... _ ...]", "x=8x8:S1", "d=-1"], "so it stays whole"),
+    ],
+)
+def test_explain_says_why(capsys, words, why):
+    assert why in explain(capsys, *words, "--mesh", "4")["steps"][0]["why"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["a=8x8:S0", "--mesh", "4"], "b, which is not given"),
+        (["a=8x8:S0", "b=8x8", "--mesh", "2,2"], "the mesh has 2 dims"),
+        (["a=8x8:S2", "b=8x8", "--mesh", "2"], "a has 2 dims"),
+        (["a=8x8:Q", "b=8x8", "--mesh", "2"], "neither a dtype nor a placement"),
+        (["a=8xx8", "b=8x8", "--mesh", "2"], "is not a shape"),
+        (["a=8x8", "b=4x8", "--mesh", "2"], "k is 8 by a"),
+        (["a=8x8", "b=8", "--mesh", "2"], "needs the colon"),
+        (["a=8x8", "b=8x8", "--mesh", "0"], "is not a mesh shape"),
+        (["a=8x8", "b=8x8", "c", "--mesh", "2"], "Write NAME=VALUE"),
+        (["a=8x8", "b=8x8", "--mesh", "2", "--import", "no_such_module"], "cannot import"),
+    ],
+)
+def test_bad_input_exits_with_2(capsys, words, message):
+    assert main(["explain", MATMUL, *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_list_loads_the_users_module(tmp_path):
+    (tmp_path / "my_ops.py").write_text(
+        "import torch, dtensor_rules\n"
+        "torch.library.define('mine::f', '(Tensor x) -> Tensor')\n"
+        "dtensor_rules.register('mine::f', 'x[m,n] -> [m,n]')\n"
+    )
+    command = ["-m", "dtensor_rules", "list", "mine", "--import", str(tmp_path / "my_ops.py")]
+    done = subprocess.run([sys.executable, *command], capture_output=True, text=True, check=True)
+    assert done.stdout == "mine::f  x[m n] -> [m n]\n"

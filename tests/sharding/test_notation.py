@@ -1,0 +1,107 @@
+"""Rule text: what parses, how it prints, and what is refused with which words."""
+
+import pickle
+import random
+import re
+
+import pytest
+
+import dtensor_rules as dr
+from tests.distributed.random_rules import Case
+
+CANONICAL = [
+    "a[...], b[...] -> [...]; linear a+b",
+    "x[... v@dim ...] -> [... v ...]; collective v",
+    "grad[... _], x[... _], weight[_] -> [... _], sum[_]",
+    "x[... k], w[n k], bias[n] -> sum[... n]; linear x, w; once bias",
+    "x[... (2 f)] -> [... f]",
+    "q[b _ (h _) _], k[b _ h _], v[b _ h _] -> [b _ (h _) _]",
+    "x[b s h _] -> [b s h _]; start += offset(s)",
+    "x[b (g _)] -> mean[], max[b], min[g], same[]; groups = size(g)",
+    "x[m k], out[m k] ->",
+    "params[...], lr[] ->; plain lr; zip",
+    "_0[_ _], _1[_] -> [_]",
+]
+
+
+@pytest.mark.parametrize("text", CANONICAL)
+def test_canonical_text_prints_as_it_is(text):
+    rule = dr.Rule(text)
+    assert str(rule) == text
+    assert pickle.loads(pickle.dumps(rule)) == dr.Rule(rule) == rule
+
+
+def as_people_type(text, pick):
+    def dims(match):
+        return re.sub(r" ", lambda _: pick.choice([" ", ",", " , "]), match[0])
+
+    text = re.sub(r"\[.*?\]", dims, text)
+    text = re.sub(r"\.\.\.", lambda _: pick.choice(["...", "…"]), text)
+    text = text.replace("->", pick.choice(["->", "→"]))
+    spaces = ["", "", " ", "  ", "\n    ", "\t", "\r\n", "\u00a0"]
+    text = re.sub(r"[][(),;@]", lambda m: pick.choice(spaces) + m[0] + pick.choice(spaces), text)
+    return pick.choice(spaces) + text + pick.choice(["", ";", " ;\n"])
+
+
+def test_random_rules_round_trip_in_any_spelling():
+    pick = random.Random(0)
+    for text in CANONICAL * 20 + [Case(seed).rule for seed in range(1000)]:
+        rule = dr.Rule(text)
+        assert str(dr.Rule(str(rule))) == str(rule)
+        assert dr.Rule(as_people_type(text, pick)) == rule
+
+
+def test_the_order_of_clauses_does_not_matter():
+    head = "x[m k], b[m] -> sum[m]"
+    assert dr.Rule(f"{head}; once b; linear x") == dr.Rule(f"{head}; linear x; once b")
+
+
+def test_an_error_points_at_its_place():
+    with pytest.raises(dr.RuleError) as error:
+        dr.Rule("a[m k], b[k n] → [m n]")
+    assert str(error.value).splitlines() == [
+        "result 0 lacks the factor k, so it must say how ranks combine it",
+        "    a[m k], b[k n] → [m n]",
+        "                     ^",
+        "Write sum[m n] (or mean, max, min, same), or keep k whole by writing _ for it.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "expected the name of an argument"),
+        ("x[m]", "expected '->'"),
+        ("x[m -> [m]", "expected a dim or ']'"),
+        ("x[m] -> y[m]", "A result has no name"),
+        ("x[m] -> [m] [m]", "expected a comma"),
+        ("x[m], x[m] -> [m]", "x already has a meaning"),
+        ("x[m] -> [m n]", "has the factor n, but no operand does"),
+        ("x[...] -> []", "lacks ..., so it must say"),
+        ("x[m] -> [... m]", "no operand has ..."),
+        ("x[... m ...] -> [... m ...]", "unclear which dims"),
+        ("x[a@i b@j] -> [a b]", "room for one @"),
+        ("x[.. m] -> [m]", "exactly three dots"),
+        ("x[2f] -> [f]", "Put a space between"),
+        ("x[4] -> [_]", "a number is not a dim"),
+        ("x[(0 f)] -> [f]", "out of range"),
+        ("x[(99999999999999999999 f)] -> [f]", "out of range"),
+        ("x[m] -> [m]; linaer x", "unknown clause linaer"),
+        ("x[m] -> [m]; linear y", "y, which is not an operand"),
+        ("x[m] -> [m]; n = size(k)", "k is not a factor"),
+        ("x[m] -> [m]; n = offset(m)", "Write n = size"),
+        ("x[µ] -> [µ]", "ASCII letters"),
+        ("x[m\0] -> [m]", "unexpected character"),
+        ("x[\ud800] ->", "unexpected character"),
+        ("__import__('os') ->", "unexpected character"),
+        ("x[m] -> [m]" + " " * 20_000, "the limit is 16384"),
+        (f"x[{'_ ' * 65}] ->", "more than 64 dims"),
+        (", ".join(f"x{i}[]" for i in range(257)) + " ->", "more than 256 operands"),
+        (", ".join(f"x{i}[a{i} b{i}]" for i in range(129)) + " ->", "more than 256 factors"),
+        (b"x[m] -> [m]", "a rule is text"),
+    ],
+    ids=lambda value: ascii(value)[1:30],
+)
+def test_bad_text_is_refused(text, message):
+    with pytest.raises(dr.RuleError, match=re.escape(message)):
+        dr.Rule(text)

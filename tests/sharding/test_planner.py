@@ -1,0 +1,65 @@
+"""The planner's search against brute force, with no ranks running."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from torch.distributed.tensor import Partial, Replicate, Shard
+
+from dtensor_rules.sharding._checked_rule import CheckedRule
+from dtensor_rules.sharding._layouts import layout_of
+from dtensor_rules.sharding._operands import Operand, make_plan
+from dtensor_rules.sharding._signature import Signature
+from tests.distributed.random_rules import Case
+
+ANY = Signature("f", [], more_keywords=True)
+
+
+def plan_for(rule, mesh, tensors, **numbers):
+    operands = [
+        Operand(name, -1, 0, shape, torch.float32, layout_of(placements, mesh), name == "out")
+        for name, (shape, placements) in tensors.items()
+    ]
+    return make_plan("f", CheckedRule(rule, ANY, True), mesh, operands, (), numbers)
+
+
+@pytest.mark.parametrize("mesh", [(2,), (3,), (2, 2), (2, 3), (4, 2), (2, 2, 2)], ids=str)
+def test_no_choice_of_splits_costs_less_than_the_plan(mesh):
+    pick = random.Random(str(mesh))
+    for seed in range(250):
+        case = Case(seed)
+        tensors = {}
+        for name, pattern in case.tensors.items():
+            shape = case.shape(pattern)
+            options = [Replicate(), Partial(), *map(Shard, range(len(shape)))]
+            tensors[name] = shape, pick.choices(options, k=len(mesh))
+        plan = plan_for(case.rule, mesh, tensors, groups=case.sizes.get(case.sized), start=0)
+        found = plan.cost
+        # A mesh dim that holds only replicas stays so, and a sum waits only where one is pending.
+        per_dim = [
+            [
+                choice
+                for choice in plan.possible_choices(0)
+                if not choice
+                or any(
+                    placements[dim] == Partial() and name in choice.split()[1].split("+")
+                    if choice.startswith("linear")
+                    else placements[dim] != Replicate()
+                    for name, (_, placements) in tensors.items()
+                )
+            ]
+            for dim in range(len(mesh))
+        ]
+        least = min(plan.cost for picked in itertools.product(*per_dim) if plan.force(picked))
+        assert found == pytest.approx(least), (case.rule, tensors)
+
+
+def test_inputs_that_fit_move_nowhere_on_a_large_mesh():
+    mesh = (2,) * 12
+    pairs = [(Shard(0), Replicate()), (Replicate(), Shard(1)), (Shard(1), Shard(0))]
+    a, b = zip(*[*pairs, (Partial(), Replicate())] * 3, strict=True)
+    rule = "a[m k], b[k n] -> sum[m n]; linear a, b"
+    plan = plan_for(rule, mesh, {"a": ((64, 64), a), "b": ((64, 64), b)})
+    assert plan.choices(0) == ["m", "n", "k", "linear a"] * 3
+    assert not plan.moves([0] * 12)
