@@ -50,6 +50,7 @@ struct Memo {
 struct Route {
   py::object object;
   bool direct = false;
+  py::tuple entries;  // by operand, what takes its shard out where autograd must record that
   std::shared_ptr<const Memo> memo;
 };
 
@@ -59,7 +60,8 @@ struct Reading {
   c10::SmallVector<PyObject*, 8> operands;  // the DTensors
   c10::SmallVector<py::object, 8> locals;
   bool cacheable = true;
-  bool ordinary = true;  // the locals are tensors with data and no history
+  bool ordinary = true;  // the locals are tensors with data
+  bool history = false;  // autograd would record into one of them
   bool nested = false;   // DTensors may hide in containers
 };
 
@@ -185,15 +187,19 @@ class Calls {
       const size_t generation = generation_;
       const py::tuple first = owner.attr("run_new")(py::handle(args), keywords());
       if (call.cacheable && generation == generation_ && !first[0].is_none()) {
-        const bool direct = first[0].attr("direct").cast<bool>();
-        routes_.insert(std::move(call.key), std::make_shared<Route>(Route{first[0], direct, {}}));
+        Route made{first[0], first[0].attr("direct").cast<bool>(), first[0].attr("entries"), {}};
+        routes_.insert(std::move(call.key), std::make_shared<Route>(std::move(made)));
       }
       return first[1];
     }
     // The kernel may release the GIL or call back, and the cache may change meanwhile.
     const std::shared_ptr<Route> route = *found;
-    if (!route->direct || !call.ordinary || dtensors->observed) {
+    const bool records = !route->entries.empty();
+    if (!route->direct || !call.ordinary || (call.history && !records) || dtensors->observed) {
       return attribute(owner, run_name_)(route->object, py::handle(args), keywords());
+    }
+    for (size_t i = 0; records && i < call.operands.size(); ++i) {
+      call.locals[i] = route->entries[i](py::handle(call.operands[i]));
     }
     const Versions versions = above_autograd_ ? versions_of(call) : Versions();
     const py::object results = run_kernel(kernel, call, args, kwargs);
@@ -205,8 +211,8 @@ class Calls {
       size_t next = 0;
       return rewrap(results.ptr(), call, *memo, next);
     }
-    py::object wrapped =
-        owner.attr("finish_direct")(route->object, py::handle(args), keywords(), results, mutated);
+    py::object wrapped = attribute(owner, finish_name_)(route->object, py::handle(args), keywords(),
+                                                        results, mutated);
     Memo memo{std::move(signature), {}};
     if (signable && remember(results.ptr(), wrapped.ptr(), call, memo)) {
       route->memo = std::make_shared<const Memo>(std::move(memo));
@@ -297,8 +303,9 @@ class Calls {
       call.key.insert(call.key.end(), {kSharded, dtensors->distribution(value).second});
       call.operands.push_back(value);
       PyObject* local = call.locals.emplace_back(dtensors->local(value)).ptr();
-      call.ordinary = call.ordinary && THPVariable_CheckExact(local) &&
-                      !(records && THPVariable_Unpack(local).requires_grad());
+      call.ordinary = call.ordinary && THPVariable_CheckExact(local);
+      call.history =
+          call.history || (call.ordinary && records && THPVariable_Unpack(local).requires_grad());
     } else {
       call.key.push_back(kPlain);
       call.ordinary = call.ordinary && THPVariable_CheckExact(value) && !above_autograd_;
@@ -341,6 +348,7 @@ class Calls {
   py::frozenset keyed_names_{py::tuple()};
   bool above_autograd_;
   py::object run_name_ = interned("run");
+  py::object finish_name_ = interned("finish_direct");
   py::dict constants_;
   int64_t constant_count_ = 0;
   size_t generation_ = 0;

@@ -41,6 +41,14 @@ def hidden_from_dynamo(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return hidden
 
 
+def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """The same at no cost per call, for a short function. It holds for all that share its code."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
 def forget_compiled_graphs() -> None:
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()

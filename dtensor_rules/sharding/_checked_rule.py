@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from dtensor_rules.sharding._rule import Rule, RuleFunction, parsed
 from dtensor_rules.sharding._signature import Parameter, Signature
 
 _TENSOR_ROLES = ("operand", "plain", "once", "linear")
+_SYMBOL = re.compile(r"\b[su][0-9]+\b")
 _RESULT_KINDS = {"tensors": _C.ResultKind.list}
 
 
@@ -147,13 +149,14 @@ class TensorFacts:
         return self.shape if dim is None else self.shape[dim]
 
 
-def _facts(value: Any) -> Any:
+def _facts(value: Any, convert: Callable[[torch.SymInt], Any]) -> Any:
+    """`convert` gets each size that torch.compile has left open."""
     if isinstance(value, list | tuple):
-        items = [_facts(item) for item in value]
+        items = [_facts(item, convert) for item in value]
         return items if isinstance(value, list) else tuple(items)
     if hasattr(value, "shape") and isinstance(getattr(value, "dtype", None), torch.dtype):
-        return TensorFacts(value.shape, value.dtype)
-    return value
+        return TensorFacts(torch.Size(_facts(value.shape, convert)), value.dtype)
+    return convert(value) if isinstance(value, torch.SymInt) else value
 
 
 class RuleSource:
@@ -204,19 +207,33 @@ class RuleSource:
     def for_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CheckedRule:
         if self._fixed is not None:
             return self._fixed
-        assert callable(self.given)
-        values = {
-            wanted: _facts(self._signature.value(parameter, args, kwargs))
-            for wanted, parameter in ((w.name, p) for w, p in self._picks)
-        }
-        leading = [values.pop(w.name) for w, _ in self._picks if w.kind is w.POSITIONAL_ONLY]
-        text = self.given(*leading, **values)
+        symbols: set[str] = set()
+
+        def note(size: torch.SymInt) -> torch.SymInt:
+            symbols.update(_SYMBOL.findall(str(size)))
+            return size
+
+        text = self._ask(args, kwargs, note)
+        # An open size prints as a name, which would pass for a factor.
+        if symbols and symbols.intersection(_SYMBOL.findall(str(text))):
+            text = self._ask(args, kwargs, int)
         if not isinstance(text, str | Rule):
             raise RuleError(
                 f"{self._signature.name}: the rule function returned {text!r}. "
                 "It must return the text of a rule for every call."
             )
         return self._check(text)
+
+    def _ask(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], convert: Callable[[torch.SymInt], Any]
+    ) -> object:
+        assert callable(self.given)
+        values = {
+            wanted.name: _facts(self._signature.value(parameter, args, kwargs), convert)
+            for wanted, parameter in self._picks
+        }
+        leading = [values.pop(w.name) for w, _ in self._picks if w.kind is w.POSITIONAL_ONLY]
+        return self.given(*leading, **values)
 
 
 def keyed_by(rule: CheckedRule) -> list[Parameter]:

@@ -29,7 +29,13 @@ class FunctionRoute(Route):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.records = any(operand.derives_gradient for operand in self.operands)
-        self.direct = self.direct and not self.records
+        if self.direct and self.records:
+            self.direct = bool(self.rule.combines) and not any(o.mutated for o in self.operands)
+            self.entries = tuple(
+                _gradients.entry(station, operand.derives_gradient)
+                for station, operand in zip(self.stations, self.operands, strict=True)
+            )
+        self.one_result = len(self.rule.combines) == 1
         self.result_stations: dict[tuple[int, int], tuple[object, int, Station]] = {}
 
     @functools.cached_property
@@ -69,6 +75,15 @@ def _is_shared(station: Station, arrived: _C.Layout) -> bool:
         and _C.Pending.none in (station.layout.pending(mesh_dim), arrived.pending(mesh_dim))
         for mesh_dim in range(len(station.ranks.shape))
     )
+
+
+def _result(route: FunctionRoute, local: torch.Tensor, index: int, element: int, skip: int) -> Any:
+    place, spec = route.place_result(local, index, element)
+    local = route.weigh(local, place, index)
+    if local.requires_grad and torch.is_grad_enabled():
+        station = route.result_station((index, element), place, skip)
+        return _gradients.from_shard(local, station, None, spec)
+    return _gradients.dress(local, spec)
 
 
 class FunctionCallee(Callee):
@@ -145,6 +160,8 @@ class FunctionCallee(Callee):
     def finish_direct(
         self, route: Any, args: Args, kwargs: Kwargs, results: Any, written: list[int]
     ) -> Any:
+        if route.records and not written and type(results) is torch.Tensor and route.one_result:
+            return _result(route, results, 0, NOT_IN_LIST, 0)
         if self._must_rerun(route, results, written, None):
             return self.run_new(args, kwargs)[1]
         tensors = route.tensors(args, kwargs)
@@ -259,12 +276,7 @@ class FunctionCallee(Callee):
                 return tensors[changed[id(value)]]
             if index is None:
                 return self._unlisted(value, tensors, shards)
-            place, spec = route.place_result(value, index, element)
-            value = route.weigh(value, place, index)
-            if value.requires_grad and torch.is_grad_enabled():
-                station = route.result_station((index, element), place, skip)
-                return _gradients.from_shard(value, station, None, spec)
-            return _gradients.dress(value, spec)
+            return _result(route, value, index, element, skip)
 
         return map_results(route, results, visit)
 

@@ -6,7 +6,7 @@ two directions adjoints of each other, so higher derivatives need nothing more.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from dtensor_rules import _C
 from dtensor_rules._compat import dtensor, tracing
 from dtensor_rules._compat.autograd import bare_apply
 from dtensor_rules._compat.dtensor import Spec
+from dtensor_rules._compat.tracing import never_compiled
 from dtensor_rules.sharding import _absent, _observers
 from dtensor_rules.sharding._explanation import describe
 from dtensor_rules.sharding._layouts import Ranks, spec_for
@@ -127,6 +128,19 @@ class _ToShard(torch.autograd.Function):
         return from_shard(gradient, station.dual, home, distributed=distributed), None
 
 
+class _ToShardInPlace(_ToShard):
+    """For an ordinary DTensor that lies at the station already."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, station: Station) -> torch.Tensor:
+        ctx.way_back = station, None, True
+        return _own_shard(tensor)
+
+
+def _own_shard(tensor: Any) -> torch.Tensor:
+    return _C.detach_as(dtensor.raw_local_of(tensor), tensor)
+
+
 def _deliver(
     local: torch.Tensor,
     station: Station,
@@ -144,14 +158,23 @@ class _FromShard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: torch.Tensor, station: Station, *rest: Any) -> torch.Tensor:
         ctx.station = station
-        return _deliver(local.detach(), station, *rest)
+        return _deliver(alias(local, local), station, *rest)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return to_shard(gradient, ctx.station.dual), None, None, None, None
 
 
-_to_shard, _from_shard = bare_apply(_ToShard), bare_apply(_FromShard)
+_to_shard, _to_shard_in_place, _from_shard = map(
+    bare_apply, (_ToShard, _ToShardInPlace, _FromShard)
+)
+
+
+def entry(station: Station, records: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+    """`to_shard` for the warm path, which has checked all that it would."""
+    if not records:
+        return never_compiled(_own_shard)
+    return never_compiled(lambda tensor: _to_shard_in_place(tensor, station))
 
 
 def to_shard(tensor: torch.Tensor, station: Station) -> torch.Tensor:

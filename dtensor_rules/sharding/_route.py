@@ -28,6 +28,9 @@ def shard_of(tensor: torch.Tensor) -> torch.Tensor:
 class Route:
     """It holds no tensor. Making it raises ShardingError, on every rank, if the call cannot run."""
 
+    # On a direct route, what C++ calls to take each shard out. Without any, it reads the shards.
+    entries: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
+
     def __init__(
         self,
         signature: Signature,

@@ -67,7 +67,8 @@ Call make_call(const Rule& rule, Dice& dice) {
       call.tensors.push_back(make_tensor(operand, sizes, call.mesh, dice));
     }
     if (const auto indexed = operand.indexed_dim()) {
-      call.integers[operand.dims[*indexed].index_argument.value_or(Name{}).text] = dice.below(4) - 2;
+      call.integers[operand.dims[*indexed].index_argument.value_or(Name{}).text] =
+          dice.below(4) - 2;
     }
   }
   for (const auto* clauses : {&rule.sizes, &rule.offsets}) {

@@ -66,6 +66,12 @@ CASES = {
         "x[... (2 f)] -> [... f]",
         lambda n: [(randn(n, 8), strided(1, 2))],
     ),
+    "blocks": (
+        "Tensor x, SymInt block",
+        lambda x, block: x.unflatten(1, (-1, block)).sum(2),
+        lambda block: f"x[m (n {block})] -> [m n]",
+        lambda n: [(randn(n, 12), Shard(1)), 3],
+    ),
     "moved": (
         "Tensor x",
         lambda x: x.cumsum(0),
@@ -115,7 +121,9 @@ def test_dynamic_shapes(mesh, case, wrapped):
         if wrapped:
             seed = randn(*expected.shape)
             dseed = spread(seed, mesh, R if result.placements == (Partial(),) else Shard(1))
-            dseed = dseed.redistribute(mesh, [R if p == Partial() else p for p in result.placements])
+            dseed = dseed.redistribute(
+                mesh, [R if p == Partial() else p for p in result.placements]
+            )
             found = torch.autograd.grad(result, tensors_in(shards), dseed)
             assert_same(found, torch.autograd.grad(expected, tensors_in(wholes), seed))
     assert backend.frame_count <= 2
@@ -125,7 +133,9 @@ def test_dynamic_shapes(mesh, case, wrapped):
 def test_inductor(mesh, dynamic):
     ops = {case: make(case, wrapped=dynamic == (i % 2 == 0)) for i, case in enumerate(CASES)}
     compiled = torch.compile(
-        lambda given: [op(*given[case]) for case, op in ops.items()], fullgraph=True, dynamic=dynamic
+        lambda given: [op(*given[case]) for case, op in ops.items()],
+        fullgraph=True,
+        dynamic=dynamic,
     )
     for rows in (11, 15)[: 1 + dynamic]:
         given = {case: arguments_of(case, rows, mesh, grad=False) for case in CASES}

@@ -51,7 +51,9 @@ def check(request):
             leaves = [i for i, t in enumerate(wholes) if getattr(t, "requires_grad", False)]
             dseed = spread(seed, mesh, *[R] * mesh.ndim)
             found = torch.autograd.grad(result, [shards[i] for i in leaves], dseed)
-            assert_same(found, torch.autograd.grad(expected, [wholes[i] for i in leaves], seed), gather)
+            assert_same(
+                found, torch.autograd.grad(expected, [wholes[i] for i in leaves], seed), gather
+            )
         return result, kernel.calls[-1] if kernel.calls else None
 
     return run
@@ -288,7 +290,9 @@ def test_a_collective_function_reaches_ranks_in_order(check, mesh):
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.bool, torch.int16, torch.bfloat16, torch.float8_e4m3fn, torch.complex64], ids=str
+    "dtype",
+    [torch.bool, torch.int16, torch.bfloat16, torch.float8_e4m3fn, torch.complex64],
+    ids=str,
 )
 def test_tensors_of_any_dtype_move(mesh, dtype):
     flip = dr.wrap(lambda x: x.to(torch.complex64).flip(0), "x[_ n] -> [_ n]")
@@ -307,7 +311,10 @@ def test_results_keep_the_order_of_their_strides(mesh):
 def test_a_shard_of_the_wrong_size_is_refused(mesh):
     local = torch.ones(3, device=mesh.device_type)
     x = DTensor.from_local(local, mesh, [Shard(0)], shape=torch.Size([8]), stride=(1,))
-    with collectives(), pytest.raises(dr.ShardingError, match=r"should be \(2,\), but it is \(3,\)"):
+    with (
+        collectives(),
+        pytest.raises(dr.ShardingError, match=r"should be \(2,\), but it is \(3,\)"),
+    ):
         dr.wrap(lambda x: x.flip(0), "x[_] -> [_]")(x)
 
 

@@ -30,7 +30,7 @@ def test_explain_counts_bytes(capsys):
     ("words", "why"),
     [
         (["x[m] -> [m]", "x=5:S0"], "would leave a shard empty"),
-        (["x[(n 4)] -> [n]", "x=24:S0"], "inside a block"),
+        (["x[(n 4)] -> [n]", "x=40:S0"], "inside a block"),
         (["x[(2 f)] -> [f]", "x=16:S0"], "every packed piece"),
         (["x[m] -> [m]", "x=8:P(max)"], "does not say linear x"),
         (["x[m], s[] ->", "x=8:S0", "s=()", "--mutates", "s"], "s is mutated and lacks m"),

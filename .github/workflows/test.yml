@@ -1,0 +1,43 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "17 4 * * 1" # a new torch can break a branch that has not changed
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    name: ${{ matrix.torch }}, Python ${{ matrix.python }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { torch: "torch==2.11.*", python: "3.10" }
+          - { torch: "torch==2.13.*", python: "3.11" }
+          - { torch: "torch==2.14.*", python: "3.12", lint: true }
+          - { torch: "torch", python: "3.13" } # the newest release
+    env:
+      # The CPU builds are a small download. The CUDA kernels are built by .ci/run.
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      TORCH: ${{ matrix.torch }} torchvision
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - name: Install clang for the fuzzer
+        run: sudo apt-get update && sudo apt-get install -y clang libclang-rt-dev
+      - run: make test PYTHON=python TORCH="$TORCH"
+      - if: matrix.lint
+        run: make lint PYTHON=python TORCH="$TORCH"

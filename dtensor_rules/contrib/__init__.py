@@ -1,0 +1,1 @@
+"""Rules and fused ops for other people's libraries. Each module needs its library."""

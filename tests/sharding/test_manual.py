@@ -1,0 +1,72 @@
+"""The code in the pages on rules runs, and prints what the pages say."""
+
+import os
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.tensor import Shard
+
+import dtensor_rules as dr
+from dtensor_rules.cli import main
+from tests.distributed.support import assert_same, collectives, randn, spread
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def blocks(page, language):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def run_page(page, folder):
+    script = folder / "page.py"
+    script.write_text("\n".join(b for b in blocks(page, "python") if "logging" not in b))
+    return runpy.run_path(str(script))
+
+
+def test_the_example_rules_are_canonical():
+    lines = "".join(blocks("docs/notation.md", "rule")).splitlines()
+    assert len(lines) > 10
+    for line in lines:
+        text = line.partition("#")[0].strip()
+        assert str(dr.Rule(text)) == text
+
+
+def test_the_explain_command_prints_what_the_page_shows(capsys):
+    command, shown = blocks("docs/rules.md", "console")[0].split("\n", 1)
+    assert main(shlex.split(command)[2:]) == 0
+    assert capsys.readouterr().out == shown
+
+
+@pytest.mark.distributed(world_size=2)
+def test_the_functions_of_the_pages_match_one_process(mesh, tmp_path):
+    defined = run_page("docs/notation.md", tmp_path) | run_page("docs/rules.md", tmp_path)
+    x, weight = randn(5, 7), randn(7)
+    dx, dweight = spread(x, mesh, Shard(1)), spread(weight, mesh, Shard(0))
+    with collectives("all_reduce", "all_reduce"):
+        results = [defined["softmax"](dx, 1), defined["row_sums"](dx, keepdim=True)]
+        results += [defined[name](dx, dweight) for name in ("scale", "scale_rows")]
+    assert_same(results, [x.softmax(1), x.sum(1, keepdim=True), *[torch.mul(x, weight)] * 2])
+
+
+def test_the_tutorial(tmp_path):
+    for source in blocks("docs/tutorial.md", "(?:cpp|python)"):
+        (tmp_path / source.split()[1]).write_text(source)
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(Path(dr.__file__).parents[1]),
+        "TORCH_EXTENSIONS_DIR": str(tmp_path / "build"),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    for command in blocks("docs/tutorial.md", "sh"):
+        done = subprocess.run(
+            shlex.split(command), cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert blocks("docs/tutorial.md", "text")[0] in done.stdout
