@@ -50,7 +50,8 @@ def _placement(name: str, text: str, ndim: int) -> Placement:
     match = _SHARD.fullmatch(text)
     if match is None:
         raise ShardingError(
-            f"{name}: {text!r} is neither a dtype nor a placement (R, S0, S0/2, P, P(max)). {TENSOR_FORM}"
+            f"{name}: {text!r} is neither a dtype nor a placement (R, S0, S0/2, P, P(max)). "
+            + TENSOR_FORM
         )
     dim, pieces = int(match[1]), int(match[2] or 1)
     if not -ndim <= dim < ndim:

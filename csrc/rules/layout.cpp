@@ -68,7 +68,18 @@ const Cut* Layout::cut_on(int mesh_dim) const {
 
 Size chunk_length(const Size& length, int64_t count, int64_t index) {
   Size full = ceil_div(length, count);
-  return index == 0 ? full : max(min(length - full * index, full), 0);
+  if (index == 0) {
+    return full;
+  }
+  const Size rest = length - full * index;
+  if (!length.example()) {
+    return max(min(rest, full), 0);
+  }
+  // Guards keep the expression simple. Tracing takes many times as long with min and max in a size.
+  if (!(full > rest)) {
+    return full;
+  }
+  return rest > 0 ? rest : 0;
 }
 
 Size local_length(Size length, int dim, const std::vector<Cut>& cuts, const Mesh& mesh,

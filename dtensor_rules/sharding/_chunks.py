@@ -26,8 +26,18 @@ def _runs(length: int, pieces: int) -> list[tuple[int, int]]:
 def part_length(length: int, cut: _C.Cut, ranks: int, rank: int) -> int:
     if _is_even(length, cut, ranks):
         return length // ranks
+    if cut.pieces == 1:
+        return _C.chunk_length(length, ranks, rank)
     runs = _runs(length, cut.pieces)
     return sum(count * _C.chunk_length(piece, ranks, rank) for count, piece in runs)
+
+
+def _chunk(whole: torch.Tensor, dim: int, ranks: int, rank: int) -> torch.Tensor:
+    length = whole.shape[dim]
+    count = _C.chunk_length(length, ranks, rank)
+    if holds(count == 0):
+        return whole.narrow(dim, 0, 0)
+    return whole.narrow(dim, _C.chunk_length(length, ranks, 0) * rank, count)
 
 
 def take(whole: torch.Tensor, cut: _C.Cut, ranks: int, rank: int) -> torch.Tensor:
@@ -35,12 +45,12 @@ def take(whole: torch.Tensor, cut: _C.Cut, ranks: int, rank: int) -> torch.Tenso
     if _is_even(length, cut, ranks):
         grid = whole.unflatten(dim, (cut.pieces, ranks, length // (cut.pieces * ranks)))
         return grid.select(dim + 1, rank).flatten(dim, dim + 1)
+    if cut.pieces == 1:
+        return _chunk(whole, dim, ranks, rank)
     parts, start = [], 0
     for count, piece in _runs(length, cut.pieces):
         run = whole.narrow(dim, start, count * piece).unflatten(dim, (count, piece))
-        first = torch.sym_min(_C.chunk_length(piece, ranks, 0) * rank, piece)
-        chunk = run.narrow(dim + 1, first, _C.chunk_length(piece, ranks, rank))
-        parts.append(chunk.flatten(dim, dim + 1))
+        parts.append(_chunk(run, dim + 1, ranks, rank).flatten(dim, dim + 1))
         start += count * piece
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
@@ -51,6 +61,8 @@ def pad(part: torch.Tensor, length: int, cut: _C.Cut, ranks: int) -> torch.Tenso
         return part
     shape = list(part.shape)
     shape[cut.dim] = part_length(length, cut, ranks, 0) - shape[cut.dim]
+    if holds(shape[cut.dim] == 0):
+        return part
     return torch.cat([part, part.new_zeros(shape)], cut.dim)
 
 
@@ -76,6 +88,8 @@ def join(stacked: torch.Tensor, length: int, cut: _C.Cut) -> torch.Tensor:
         grid = stacked.unflatten(dim + 1, (cut.pieces, length // (cut.pieces * ranks)))
         return grid.movedim(0, dim + 1).flatten(dim, dim + 2)
     parts: Sequence[torch.Tensor] = stacked.unbind(0)
+    if cut.pieces == 1:
+        return torch.cat(parts, dim).narrow(dim, 0, length)
     runs, starts = [], [0] * ranks
     for count, piece in _runs(length, cut.pieces):
         chunks = []

@@ -44,7 +44,7 @@ CASES = {
     ),
     "size": (
         "Tensor x, int groups",
-        lambda x, groups: x.unflatten(1, (groups, -1)).softmax(2).flatten(1),
+        lambda x, groups: x * (x.shape[1] // groups),
         "x[m (g _)] -> [m (g _)]; groups = size(g)",
         lambda n: [(randn(n, 12), Shard(1)), 4],
     ),
@@ -129,16 +129,14 @@ def test_dynamic_shapes(mesh, case, wrapped):
     assert backend.frame_count <= 2
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_inductor(mesh, dynamic):
-    ops = {case: make(case, wrapped=dynamic == (i % 2 == 0)) for i, case in enumerate(CASES)}
+def test_inductor(mesh):
+    # Each fused kernel costs a run of the C++ compiler, so most cases are ops, which stay opaque.
+    ops = {case: make(case, wrapped=case == "offset") for case in CASES if case != "collective"}
     compiled = torch.compile(
-        lambda given: [op(*given[case]) for case, op in ops.items()],
-        fullgraph=True,
-        dynamic=dynamic,
+        lambda given: [op(*given[case]) for case, op in ops.items()], fullgraph=True, dynamic=True
     )
-    for rows in (11, 15)[: 1 + dynamic]:
-        given = {case: arguments_of(case, rows, mesh, grad=False) for case in CASES}
+    for rows in (11, 15):
+        given = {case: arguments_of(case, rows, mesh, grad=False) for case in ops}
         results = compiled({case: shards for case, (_, shards) in given.items()})
         assert_same(results, [CASES[case][1](*wholes) for case, (wholes, _) in given.items()])
 

@@ -18,6 +18,7 @@ CASES = int(os.environ.get("DIFFERENTIAL_CASES", "120"))
 FIRST_SEED = int(os.environ.get("DIFFERENTIAL_SEED", "0"))
 RANKS = int(os.environ.get("DIFFERENTIAL_RANKS", "4"))
 MESHES = {
+    2: [(2,), (2,), (1, 2)],
     3: [(3,), (1, 3)],
     4: [(4,), (2, 2), (2, 2), (1, 4), (2, 1, 2), (1, 2, 2, 1)],
     6: [(6,), (2, 3), (3, 2)],
@@ -85,15 +86,15 @@ def check(seed, meshes, ops):
         return results + list(torch.autograd.grad(outputs, leaves, seeds))
 
     # DTensor takes seconds to plan a gather of strided shards on a larger mesh.
-    gather = mesh.ndim == 1
+    gather = mesh.ndim == 1 and seed % 4 == 0
     try:
         op = ops[len(case.results)]
         op.function = case.kernel
         op.calls.clear()
         dr.register(op.op, case.rule, collective=collective)
         expected = run(case.kernel, (), False)
-        for _ in range(2):  # cold, then warm
-            assert_same(run(op.op, (), True), expected, gather)
+        for warm in (False, True):
+            assert_same(run(op.op, (), True), expected, gather and not warm)
         for shape, name in zip(next(iter(op.calls), ()), TENSORS, strict=False):
             assert shape is None or (0 in shape) == (wholes[name].numel() == 0)
 

@@ -84,7 +84,7 @@ def test_a_catch_all_op_is_refused():
 def test_a_random_op_is_refused(give):
     tags = (torch.Tag.nondeterministic_seeded,)
     op = Kernel("noise(Tensor x) -> Tensor", torch.rand_like, tags=tags).op
-    with pytest.raises(dr.RuleError, match="random op.*equal seeds"):
+    with pytest.raises(dr.RuleError, match=r"random op.*equal seeds"):
         give(op, "x[m] -> [m]")
 
 
@@ -95,11 +95,11 @@ def test_wrap_checks_the_signature_and_keeps_it():
     wrapped = dr.wrap(norm, "x[m], _1[m] -> [m]")
     assert (wrapped.__name__, wrapped.__doc__) == ("norm", "Normalises.")
     assert inspect.signature(wrapped) == inspect.signature(norm)
-    with pytest.raises(dr.RuleError, match="(?s)norm.*no argument y"):
+    with pytest.raises(dr.RuleError, match=r"(?s)norm.*no argument y"):
         dr.wrap(norm, "y[m] -> [m]")
     with pytest.raises(dr.RuleError, match="size needs an int"):
         dr.wrap(norm, "x[m] -> [m]; eps = size(m)")
-    with pytest.raises(dr.RuleError, match="mutates names 'wait'.*Did you mean weight"):
+    with pytest.raises(dr.RuleError, match=r"mutates names 'wait'.*Did you mean weight"):
         dr.wrap(norm, "x[m] ->", mutates=["wait"])
 
 
