@@ -18,6 +18,7 @@ from benchmarks.harness import Row, Settings
 
 # A suite's module in this folder, and the ranks that it runs on under torchrun, or 0 for none.
 SUITES = {
+    "calls": 0,
     "kernels": 0,
     "projection": 0,
     "split": 2,

@@ -19,7 +19,7 @@ SEEDS = [
     "q[b (h _) _], k[b h _] -> [b (h _) _]; heads = size(h); start += offset(b); plain k",
     "params[…], grads[…], lr[] ->; zip",
 ]
-WORDS = "-> ... → … sum mean max min same linear once size offset plain zip collective += _ @"
+WORDS = "-> ... → … sum mean max min same linear once size offset plain keep zip collective += _ @"
 
 
 def run(folder, arguments):

@@ -19,7 +19,7 @@ CANONICAL = [
     "x[b s h _] -> [b s h _]; start += offset(s)",
     "x[b (g _)] -> mean[], max[b], min[g], same[]; groups = size(g)",
     "x[m k], out[m k] ->",
-    "params[...], lr[] ->; plain lr; zip",
+    "params[...], lr[] ->; plain lr; keep params; zip",
     "_0[_ _], _1[_] -> [_]",
 ]
 
