@@ -20,7 +20,8 @@ from common.progress import printable, say
 from common.trainer import Metrics, Trainer
 from tiny_llama.check import Check
 from tiny_llama.checkpoint import Checkpoints
-from tiny_llama.model import FUSED, STOCK, Config, Llama, Ops
+from tiny_llama.model import Config, Llama
+from tiny_llama.ops import FUSED, STOCK, Ops
 from tiny_llama.parallelize import parallelize
 
 
@@ -98,7 +99,8 @@ def train(options: Namespace, device: torch.device) -> list[Metrics]:
         f"FSDP {mesh['dp'].size()} x TP {mesh['tp'].size()}"
     )
     parallelize(model, mesh, compiled=options.compile)
-    history = run_steps(options, Trainer(model, model, options.lr, mesh["dp"]), batches, device)
+    trainer = Trainer(model, model, options.lr, mesh["dp"], ops.loss_context)
+    history = run_steps(options, trainer, batches, device)
 
     weights = {name: job.whole(tensor) for name, tensor in model.state_dict().items()}
     if dist.get_rank() == 0:

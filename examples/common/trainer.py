@@ -34,7 +34,7 @@ class Trainer:
     ) -> None:
         self.model = model
         self.lr = lr
-        self.optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), foreach=True)
+        self.optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
         self._loss, self._dp, self._context = loss, dp, context
 
     def step(self, step: int, batch: Tensor) -> Metrics:

@@ -1,13 +1,11 @@
 """A byte-level Llama, written for one device. parallelize.py shards it without changing it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-import dtensor_rules as dr
+from tiny_llama.ops import Ops
 
 VOCABULARY = 256
 _EPS = 1e-6
@@ -21,18 +19,18 @@ class Config:
     seq_len: int
 
 
-@dataclass(frozen=True)
-class Ops:
-    """The ops in which the fused and the stock model differ."""
+class Norm(nn.Module):
+    """Adds a layer's output to the residual stream, and returns that sum normed and as it is."""
 
-    add: Callable[[Tensor, Tensor], Tensor]
-    softmax: Callable[[Tensor, int], Tensor]
-    swiglu: Callable[[Tensor, Tensor], Tensor]
-    norm: Callable[..., nn.Module]
+    def __init__(self, config: Config, ops: Ops) -> None:
+        super().__init__()
+        self.ops = ops
+        self.weight = nn.Parameter(torch.ones(config.dim))
 
-
-FUSED = Ops(dr.ops.add, dr.ops.softmax, dr.ops.swiglu, dr.nn.RMSNorm)
-STOCK = Ops(torch.add, torch.softmax, lambda gate, up: F.silu(gate) * up, nn.RMSNorm)
+    def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        if residual is None:
+            return self.ops.rms_norm(x, self.weight, _EPS), x
+        return self.ops.add_rms_norm(x, residual, self.weight, _EPS)
 
 
 class Attention(nn.Module):
@@ -50,20 +48,19 @@ class Attention(nn.Module):
         frequencies = 10_000.0 ** (-torch.arange(0, self.head_dim, 2) / self.head_dim)
         angles = torch.outer(torch.arange(config.seq_len), frequencies)
         mask = torch.full((config.seq_len, config.seq_len), -torch.inf).triu(1)
-        for name, table in {"cos": angles.cos(), "sin": angles.sin(), "mask": mask}.items():
+        # Queries and keys each take half of the scores' scale from the tables.
+        scale = self.head_dim**-0.25
+        tables = {"cos": angles.cos() * scale, "sin": angles.sin() * scale, "mask": mask}
+        for name, table in tables.items():
             self.register_buffer(name, table, persistent=False)
 
     def split_heads(self, x: Tensor) -> Tensor:
         # Heads lead, so they stay sharded when matmul folds them together with the batch.
         return torch.unflatten(x, -1, (-1, self.head_dim)).permute(2, 0, 1, 3)
 
-    def rotate(self, x: Tensor) -> Tensor:
-        a, b = x.chunk(2, dim=-1)
-        return torch.cat([a * self.cos - b * self.sin, a * self.sin + b * self.cos], dim=-1)
-
     def forward(self, x: Tensor) -> Tensor:
-        q = self.rotate(self.split_heads(self.wq(x))) * self.head_dim**-0.5
-        k = self.rotate(self.split_heads(self.wk(x)))
+        q = self.ops.rope(self.split_heads(self.wq(x)), self.cos, self.sin)
+        k = self.ops.rope(self.split_heads(self.wk(x)), self.cos, self.sin)
         v = self.split_heads(self.wv(x))
         weights = self.ops.softmax(self.ops.add(q @ k.transpose(-2, -1), self.mask), -1)
         out: Tensor = self.wo((weights @ v).permute(1, 2, 0, 3).flatten(2))
@@ -84,41 +81,52 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
+    """Leaves its last addition to the norm that follows, which fuses the two."""
+
     def __init__(self, config: Config, ops: Ops) -> None:
         super().__init__()
-        self.ops = ops
-        self.attention_norm = ops.norm(config.dim, eps=_EPS)
+        self.attention_norm = Norm(config, ops)
         self.attention = Attention(config, ops)
-        self.feed_forward_norm = ops.norm(config.dim, eps=_EPS)
+        self.feed_forward_norm = Norm(config, ops)
         self.feed_forward = FeedForward(config, ops)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.ops.add(x, self.attention(self.attention_norm(x)))
-        return self.ops.add(x, self.feed_forward(self.feed_forward_norm(x)))
+    def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        x, residual = self.attention_norm(x, residual)
+        x, residual = self.feed_forward_norm(self.attention(x), residual)
+        return self.feed_forward(x), residual
+
+
+class Head(nn.Linear):
+    def __init__(self, config: Config, ops: Ops) -> None:
+        super().__init__(config.dim, VOCABULARY, bias=False)
+        self.ops = ops
+
+    def forward(self, input: Tensor, targets: Tensor | None = None) -> Tensor:
+        if targets is None:
+            return super().forward(input)
+        return self.ops.linear_cross_entropy(input, self.weight, targets, reduction="sum")
 
 
 class Llama(nn.Module):
-    """Maps bytes [batch, seq_len] to logits for the next byte, or with targets to their loss."""
+    """Maps bytes [batch, seq_len] to logits for the next byte, or to the targets' summed loss."""
 
     def __init__(self, config: Config, ops: Ops) -> None:
         super().__init__()
         self.config = config
         self.embedding = nn.Embedding(VOCABULARY, config.dim)
         self.blocks = nn.ModuleList(Block(config, ops) for _ in range(config.layers))
-        self.norm = ops.norm(config.dim, eps=_EPS)
-        self.output = nn.Linear(config.dim, VOCABULARY, bias=False)
+        self.norm = Norm(config, ops)
+        self.output = Head(config, ops)
         for parameter in self.parameters():
             if parameter.ndim == 2:
                 nn.init.normal_(parameter, std=0.02)
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
-        x = self.embedding(tokens)
+        x, residual = self.embedding(tokens), None
         for block in self.blocks:
-            x = block(x)
-        logits: Tensor = self.output(self.norm(x))
-        if targets is None:
-            return logits
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+            x, residual = block(x, residual)
+        out: Tensor = self.output(self.norm(x, residual)[0], targets)
+        return out
 
     @torch.no_grad()
     def generate(self, prompt: bytes, count: int, temperature: float = 0.7) -> bytes:

@@ -6,7 +6,8 @@ import gzip
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.debug import CommDebugMode
 
 import train_llama
 from common.data import read_text
@@ -59,23 +60,35 @@ def test_check_fails_on_a_gradient_that_is_one_percent_off(device, monkeypatch):
 
 
 @pytest.mark.distributed(world_size=2)
-def test_ops_get_sharded_dtensors(device, monkeypatch):
+def test_ops_run_on_shards_and_only_the_loss_communicates(device, monkeypatch):
     seen = set()
 
     def spy(name):
         op = getattr(train_llama.FUSED, name)
 
-        def call(x, *args):
-            if torch.is_grad_enabled():
-                assert isinstance(x, DTensor)
-                seen.add((name, *x.placements))
-            return op(x, *args)
+        def call(*args, **kwargs):
+            if not torch.is_grad_enabled():  # the sample comes from an unsharded copy
+                return op(*args, **kwargs)
+            with CommDebugMode() as communication:
+                result = op(*args, **kwargs)
+            split = args[1] if name == "linear_cross_entropy" else args[0]
+            seen.add((name, *split.placements, communication.get_total_counts()))
+            return result
 
         return call
 
-    replace_ops(monkeypatch, **{name: spy(name) for name in ("softmax", "swiglu")})
+    expected = {
+        ("rms_norm", Shard(1), 0),
+        ("add_rms_norm", Shard(1), 0),
+        ("rope", Shard(0), 0),
+        ("add", Shard(0), 0),
+        ("softmax", Shard(0), 0),
+        ("swiglu", Shard(2), 0),
+        ("linear_cross_entropy", Shard(0), 1),
+    }
+    replace_ops(monkeypatch, **{name: spy(name) for name, *_ in expected})
     train(device, "--steps 1")
-    assert seen == {("softmax", Shard(0)), ("swiglu", Shard(2))}
+    assert seen == expected
 
 
 @pytest.mark.distributed(world_size=4)
