@@ -1,0 +1,14 @@
+"""Puts the fused norm, SwiGLU, RoPE and loss into a Hugging Face Llama."""
+
+try:
+    import transformers  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"dtensor_rules.contrib.transformers needs transformers 5 or newer ({error}). "
+        "Run `pip install 'transformers>=5'`.",
+        name=error.name,
+    ) from error
+
+from dtensor_rules.contrib.transformers._fuse import fuse
+
+__all__ = ["fuse"]

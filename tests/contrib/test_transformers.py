@@ -1,0 +1,289 @@
+"""A fused Llama against the unmodified one in a single process."""
+
+import copy
+import inspect
+import pickle
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification
+
+from dtensor_rules.contrib.transformers import fuse
+from hf_llama.parallelize import parallelize
+
+VOCABULARY = 101
+LAYER_OPS = {"rms_norm": 5, "swiglu": 2, "rope": 4}
+
+
+def pair(kind=LlamaForCausalLM, device="cpu", **settings):
+    """An unmodified model and a fused copy, with norm weights that are not all ones."""
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 50,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    }
+    config = LlamaConfig(
+        vocab_size=VOCABULARY, num_hidden_layers=2, initializer_range=0.2, **sizes | settings
+    )
+    model = kind(config).to(device)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            nn.init.uniform_(parameter, 0.5, 1.5)
+    return model, fuse(copy.deepcopy(model))
+
+
+def batch(device="cpu"):
+    """Rows of 7 tokens, some padded, with labels that are ignored in part."""
+    tokens = torch.randint(VOCABULARY, (4, 7), generator=torch.Generator().manual_seed(1))
+    mask = torch.ones_like(tokens)
+    mask[1, 5:] = mask[2, 3:] = 0
+    labels = tokens.masked_fill(mask == 0, -100)
+    inputs = {"input_ids": tokens, "attention_mask": mask, "labels": labels}
+    return {name: tensor.to(device) for name, tensor in inputs.items()}
+
+
+class FusedCalls(TorchFunctionMode):
+    def __init__(self):
+        self.counts = Counter()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if getattr(func, "namespace", None) == "dtensor_rules":
+            self.counts[func.overloadpacket.__name__] += 1
+        return func(*args, **(kwargs or {}))
+
+
+def run(model, *args, **inputs):
+    """The output after a backward pass, and how often each fused op ran in forward."""
+    with FusedCalls() as calls:
+        output = model(*args, **inputs)
+    output[0].backward()
+    return output, calls.counts
+
+
+def gradients(model):
+    grads = {name: parameter.grad for name, parameter in model.named_parameters()}
+    return {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in grads.items()}
+
+
+def assert_same_training(stock, fused, *args, **inputs):
+    expected, stock_calls = run(stock, *args, **inputs)
+    got, calls = run(fused, *args, **inputs)
+    assert not stock_calls
+    assert_close(got[0], expected[0])
+    assert_close(gradients(fused), gradients(stock))
+    return got, expected, calls
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"tie_word_embeddings": True, "attn_implementation": "eager"},
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 6, "rms_norm_eps": 0.1},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}},
+    ],
+)
+def test_loss_and_gradients_match_without_logits(settings):
+    got, _, calls = assert_same_training(*pair(**settings), **batch())
+    assert calls == {**LAYER_OPS, "linear_cross_entropy": 1}
+    assert got.logits is None
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"num_items_in_batch": torch.tensor(50)},
+        {"shift_labels": torch.arange(28).view(4, 7), "ignore_index": 3},
+        {"position_ids": torch.arange(28).view(4, 7) * 3},
+        {"output_hidden_states": True},
+    ],
+    ids=lambda extra: next(iter(extra)),
+)
+def test_arguments_of_the_model_keep_their_meaning(extra):
+    inputs = batch()
+    got, expected, _ = assert_same_training(*pair(), inputs.pop("input_ids"), **inputs, **extra)
+    assert got.keys() == expected.keys() - {"logits"}
+    assert_close(got.hidden_states, expected.hidden_states)
+
+
+def halve_logits(model):
+    model.lm_head.register_forward_hook(lambda module, args, logits: logits / 2)
+
+
+def add_head_bias(model):
+    model.lm_head.bias = nn.Parameter(torch.linspace(-1, 1, VOCABULARY))
+
+
+@pytest.mark.parametrize("change", [nn.Module.eval, halve_logits, add_head_bias])
+def test_logits_are_computed_where_they_matter(change):
+    models = pair()
+    for model in models:
+        change(model)
+    got, expected, calls = assert_same_training(*models, **batch())
+    assert calls == {**LAYER_OPS, "cross_entropy": 1}
+    assert_close(got.logits, expected.logits)
+
+
+@pytest.mark.parametrize(("keep_logits", "return_dict"), [(True, True), (False, False)])
+def test_logits_on_request(keep_logits, return_dict):
+    stock, fused = pair()
+    assert fuse(fused, keep_logits=keep_logits) is fused
+    got, expected, _ = assert_same_training(stock, fused, **batch(), return_dict=return_dict)
+    assert_close(got[1], expected[1])
+
+
+def test_other_activations_and_losses_are_left_alone():
+    stock, _ = pair(hidden_act="gelu")
+    stock.loss_function = lambda logits, **_: logits.square().mean()
+    _, _, calls = assert_same_training(stock, fuse(copy.deepcopy(stock)), **batch())
+    assert calls == {"rms_norm": 5, "rope": 4}
+
+
+def test_other_heads_and_activation_checkpointing():
+    models = pair(LlamaForSequenceClassification, pad_token_id=0)
+    for model in models:
+        for layer in model.model.layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    inputs = batch() | {"labels": torch.tensor([0, 1, 1, 0]), "use_cache": False}
+    assert assert_same_training(*models, **inputs)[2] == LAYER_OPS
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bfloat16_is_as_close_to_float32_as_unmodified_bfloat16(autocast):
+    exact, fused = pair()
+    stock = copy.deepcopy(exact)
+    exact(**batch()).loss.backward()
+    errors = []
+    for model in (stock, fused):
+        with torch.autocast("cpu", enabled=autocast):
+            loss = model.to(torch.float32 if autocast else torch.bfloat16)(**batch()).loss
+        assert loss.dtype == torch.float32
+        loss.backward()
+        pairs = zip(gradients(model).values(), gradients(exact).values(), strict=True)
+        errors.append(torch.cat([(a - b).flatten() for a, b in pairs]).norm())
+    assert errors[1] < 1.25 * errors[0]
+
+
+def test_generation_with_a_cache():
+    inputs = {"input_ids": batch()["input_ids"], "max_new_tokens": 5, "do_sample": False}
+    stock, fused = (model.eval().generate(**inputs) for model in pair(pad_token_id=0))
+    assert torch.equal(fused, stock)
+
+
+def test_compiles_to_one_graph_of_fused_ops():
+    stock, fused = pair()
+    targets = []
+
+    def backend(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    inputs = batch() | {"use_cache": False}
+    loss = torch.compile(fused, fullgraph=True, backend=backend)(**inputs).loss
+    assert_close(loss, stock(**inputs).loss)
+    for name, count in LAYER_OPS.items():
+        assert targets.count(f"dtensor_rules.{name}.default") == count
+
+
+def test_state_and_interface_stay_and_copies_use_their_own_weights(tmp_path):
+    stock, fused = pair()
+    assert repr(fused) == repr(stock)
+    assert_close(fused.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert inspect.signature(fused.forward) == inspect.signature(stock.forward)
+    fused.save_pretrained(tmp_path)
+    assert LlamaConfig.from_pretrained(tmp_path).architectures == ["LlamaForCausalLM"]
+
+    copies = [copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))]
+    for parameter in fused.parameters():
+        nn.init.zeros_(parameter)
+    for model in copies:
+        stock.zero_grad()
+        assert "linear_cross_entropy" in assert_same_training(stock, model, **batch())[2]
+
+
+def test_refusals_leave_the_model_unfused():
+    with pytest.raises(TypeError, match="model is a Linear, which holds no module"):
+        fuse(nn.Linear(2, 2))
+    stock, _ = pair()
+    stock.model.norm.forward = lambda x: x
+    with pytest.raises(ValueError, match=r"forward of model\.norm has been replaced"):
+        fuse(stock)
+    assert not run(stock, **batch())[1]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param(shape, marks=pytest.mark.distributed(mesh_shape=shape), id=str(shape))
+        for shape in [(1, 2), (2, 1), (2, 2)]
+    ],
+)
+def test_sharded_as_in_the_example(make_mesh, device, shape, tied):
+    stock, fused = pair(device=device, tie_word_embeddings=tied)
+    mesh = make_mesh(shape, ("dp", "tp"))
+    parallelize(fused, mesh)
+    inputs = batch(device)
+    expected, _ = run(stock, **inputs)
+
+    count = (inputs["labels"][:, 1:] != -100).sum() / shape[0]  # FSDP averages gradients
+    rows = {name: t.chunk(shape[0])[mesh["dp"].get_local_rank()] for name, t in inputs.items()}
+    got, calls = run(fused, **rows, num_items_in_batch=count)
+    loss = got.loss.detach() / shape[0]
+    torch.distributed.all_reduce(loss, group=mesh["dp"].get_group())
+    assert calls == {**LAYER_OPS, "linear_cross_entropy": 1}
+    assert_close(loss, expected.loss)
+    assert_close(gradients(fused), gradients(stock))
+
+
+@pytest.mark.distributed(world_size=2)
+@pytest.mark.parametrize("training", [True, False])
+def test_fused_after_sharding_with_plain_activations(mesh, device, training):
+    stock, _ = pair(device=device)
+    model = copy.deepcopy(stock.train(training))
+    plan = {f"model.layers.*.*.{n}_proj": ColwiseParallel() for n in ("[qkv]", "gate", "up")}
+    plan |= {f"model.layers.*.*.{n}_proj": RowwiseParallel() for n in ("o", "down")}
+    parallelize_module(model, mesh, plan | {"lm_head": ColwiseParallel(use_local_output=False)})
+    _, _, calls = assert_same_training(stock, fuse(model), **batch(device))
+    assert calls == {**LAYER_OPS, "linear_cross_entropy" if training else "cross_entropy": 1}
+
+
+@pytest.mark.distributed(world_size=2)
+def test_head_that_gathers_the_sequence_itself(mesh, device):
+    stock, fused = pair(device=device)
+    inputs = {name: tensor[:, :6] for name, tensor in batch(device).items()}
+    fused.model.norm.register_forward_hook(
+        lambda module, args, x: (
+            DTensor.from_local(x, mesh).redistribute(mesh, [Shard(1)]).to_local()
+        )
+    )
+    head = ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate())
+    parallelize_module(fused, mesh, {"lm_head": head})
+    assert_same_training(stock, fused, **inputs)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_head_that_is_an_fsdp_unit_of_its_own(mesh, device):
+    stock, fused = pair(device=device)
+    for module in [*fused.model.layers, fused.lm_head, fused]:
+        fully_shard(module, mesh=mesh)
+    assert_same_training(stock, fused, **batch(device))
+
+
+@pytest.mark.distributed(world_size=2)
+def test_local_logits_are_refused(mesh, device):
+    _, fused = pair(device=device)
+    parallelize_module(fused.eval(), mesh, {"lm_head": ColwiseParallel()})
+    with pytest.raises(ValueError, match="use_local_output=False"):
+        fused(**batch(device))
