@@ -1,11 +1,13 @@
 """Arithmetic on sizes that torch.compile leaves open, for Python and for the rule engine."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch._prims_common import is_contiguous_or_false
 from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils._pytree import tree_map_only
 
 # In the order of Symbol::Operation and Symbol::Relation.
 _OPERATIONS = (
@@ -48,3 +50,19 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
     if type(tensor) is torch.Tensor:
         return tensor.is_contiguous()
     return is_contiguous_or_false(tensor)
+
+
+def pinned(values: Any) -> Any:
+    """Nested values with each open number fixed, under a guard, at what it is in this call."""
+    values = tree_map_only(torch.SymInt, int, values)
+    return tree_map_only(torch.SymBool, bool, tree_map_only(torch.SymFloat, float, values))
+
+
+def _free(size: Any) -> set[Any]:
+    return set() if isinstance(size, int) else set(size.node.expr.free_symbols)
+
+
+def pin_all_but(sizes: Iterable[Any], kept: Iterable[Any]) -> None:
+    """Fixes each size that depends on more than the `kept` sizes do."""
+    open_symbols = set().union(*map(_free, kept))
+    pinned([size for size in sizes if not _free(size) <= open_symbols])

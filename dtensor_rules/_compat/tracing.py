@@ -52,3 +52,9 @@ def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
 def forget_compiled_graphs() -> None:
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
+
+
+def forbids_graph_breaks() -> bool:
+    """Whether Dynamo is tracing right now, with fullgraph=True."""
+    tracer = getattr(sys.modules["torch._dynamo.symbolic_convert"].tls, "current_tx", None)
+    return tracer is not None and bool(tracer.one_graph or tracer.error_on_graph_break)

@@ -31,6 +31,13 @@ class Snapshot:
                 shard.data.copy_(copy)
 
 
+def random_state(device: torch.device) -> bytes:
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    return b"".join(state.numpy().tobytes() for state in states)
+
+
 def captured_parameter(results: Iterable[torch.Tensor]) -> torch.Tensor | None:
     """A leaf that gradients of `results` reach without passing through an argument."""
     stack: list[Any] = [result.grad_fn for result in results]

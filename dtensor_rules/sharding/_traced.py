@@ -14,16 +14,20 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dtensor_rules._compat import dtensor
-from dtensor_rules._compat.tracing import hidden_from_dynamo
+from dtensor_rules._compat.tracing import forbids_graph_breaks, hidden_from_dynamo, tree_leaves
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.sharding import _observers, _operands
+from dtensor_rules.sharding._as_op import call_as_op
 from dtensor_rules.sharding._operands import Args, Kwargs
+from dtensor_rules.sharding._reach import reaches_memory
 from dtensor_rules.sharding._signature import Signature
 from dtensor_rules.sharding._wrap import by_token
 
 # Stands in a graph for an argument that no graph can hold.
 _OPAQUE = "<not traceable>"
 _SIMPLE = (torch.Tensor, int, float, str, torch.dtype, torch.device, enum.Enum, type(None))
+
+_INLINE, _WHOLE, _AS_OP = range(3)
 
 _versions: Any = WeakIdKeyDictionary()  # of the shards, as the function got them
 
@@ -55,7 +59,7 @@ def _marker(*numbers: int) -> torch.Tensor:
 
 @_stage
 def _survey(token: str, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-    """Whether the function runs at all, then what to add to and take from each argument."""
+    """How the call enters the graph, then what to add to and take from each argument."""
     route = _route(token, args, kwargs)
     changes = {}
     for argument, share in route.rewrites:
@@ -63,20 +67,24 @@ def _survey(token: str, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         change = (share.offset, 0) if offset else (0, share.size - share.local_size)
         changes[argument.parameter.name] = change
     names = map(route.signature.name_of, (*range(len(args)), *kwargs))
-    runs = route.ranks.inside and not route.runs_collective
-    return [_marker(int(runs)), *(_marker(*changes.get(name, ())) for name in names)]
+    way = _INLINE
+    if route.runs_collective or not route.ranks.inside:
+        way = _WHOLE
+    elif forbids_graph_breaks() and reaches_memory(by_token[token].kernel):
+        way = _AS_OP
+    return [_marker(way), *(_marker(*changes.get(name, ())) for name in names)]
 
 
 @_stage
-def _whole(token: str, args: Args, kwargs: Kwargs) -> Any:
+def _whole(token: str, args: Args, kwargs: Kwargs, as_op: bool) -> Any:
     callee = by_token[token]
     for key, value in (*enumerate(args), *kwargs.items()):
-        if _is_opaque(value):
+        if any(map(_is_opaque, tree_leaves(value))):
             raise ShardingError(
-                f"{callee.name}: a compiled graph cannot pass {callee.signature.name_of(key)} to "
-                "the collective function. Pass numbers, strings, dtypes and tensors only."
+                f"{callee.name}: a compiled graph cannot hold {callee.signature.name_of(key)}. "
+                "Pass numbers, strings, dtypes and tensors only."
             )
-    return callee.run_new(args, kwargs)[1]
+    return call_as_op(token, callee, args, kwargs) if as_op else callee.run_new(args, kwargs)[1]
 
 
 @_stage
@@ -141,9 +149,9 @@ def call_traced(
     if signature is not None:
         signature.complete(args, kwargs)
     call = token, _for_graph(args, 2), {name: _for_graph(v, 1) for name, v in kwargs.items()}
-    runs, *changes = _survey(*call)
-    if runs.shape[1] == 0:
-        return _whole(*call)
+    way, *changes = _survey(*call)
+    if way.shape[1] != _INLINE:
+        return _whole(*call, way.shape[1] == _AS_OP)
     shards = _enter(*call)
     waiting = list(shards)
     values = []

@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import dtensor_rules as dr
+from tests.distributed.pointers import Scale, copy_by_pointer
 from tests.distributed.support import Kernel, assert_same, randn, spread, strided
 
 pytestmark = pytest.mark.distributed(world_size=2, timeout=400)
@@ -185,6 +186,30 @@ def test_an_autograd_function_and_plain_tensors(mesh):
     compiled(x, w).sum().backward()
     compiled(dx, dw).sum().backward()
     assert_same([dx.grad, dw.grad], [x.grad, w.grad])
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_kernels_that_take_pointers(mesh, fullgraph):
+    def scan_into(x, out):
+        copy_by_pointer(x.cumsum(1), out)
+
+    scale = dr.wrap(Scale.apply, "x[m _], weight[_] -> [m _]")
+    scan = dr.wrap(scan_into, "x[m _], out[m _] ->")
+
+    def step(x, w, out):
+        y = scale(x * 2, w)
+        scan(y.detach(), out)
+        return y
+
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=fullgraph)
+    for rows in (7, 9)[: 1 + fullgraph]:
+        x, w = randn(rows, 4).requires_grad_(), randn(4).requires_grad_()
+        dx, dw = spread(x, mesh, Shard(0), grad=True), spread(w, mesh, R, grad=True)
+        out, seed, expected = spread(x * 0, mesh, Shard(1)), randn(rows, 4, seed=1), x * 2 * w
+        result = compiled(dx, dw, out)
+        found = torch.autograd.grad(result, (dx, dw), spread(seed, mesh, Shard(0)))
+        due = torch.autograd.grad(expected, (x, w), seed)
+        assert_same((result, out, found), (expected, expected.cumsum(1), due))
 
 
 def test_a_missing_fake_kernel_is_named(mesh):

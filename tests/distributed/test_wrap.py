@@ -1,7 +1,6 @@
 """Rules on functions: kernels that see only pointers, mutation, and autograd's corners."""
 
 import collections
-import ctypes
 import logging
 
 import pytest
@@ -10,34 +9,11 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 import dtensor_rules as dr
+from tests.distributed.pointers import Scale, copy_by_pointer
 from tests.distributed.support import Kernel, assert_same, collectives, randn, spread
 
 pytestmark = pytest.mark.distributed(world_size=4)
 R = Replicate()
-
-
-def copy_by_pointer(source, target):
-    """Writes as a compiled kernel does: autograd and the version counter see nothing."""
-    assert type(source) is type(target) is torch.Tensor and target.is_contiguous()
-    source = source.contiguous()
-    if target.is_cuda:
-        target.data.copy_(source)
-    else:
-        ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
-
-
-class Scale(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, weight):
-        ctx.save_for_backward(x, weight)
-        result = torch.empty_like(x)
-        copy_by_pointer(x * weight, result)
-        return result
-
-    @staticmethod
-    def backward(ctx, gradient):
-        x, weight = ctx.saved_tensors
-        return gradient * weight, (gradient * x).sum(0)
 
 
 def leaves(mesh, *pairs):
