@@ -71,7 +71,7 @@ def _tensor(name: str, text: str) -> TensorSample:
         if field and not _dtype(field) and not _RANGE.fullmatch(field)
     ]
     ranges = [(float(m[1]), float(m[2])) for m in map(_RANGE.fullmatch, fields) if m]
-    if max(map(len, (dtypes, placements, ranges))) > 1:
+    if max(len(dtypes), len(placements), len(ranges)) > 1:
         raise ShardingError(f"{name}: {text!r} has a field twice. {TENSOR_FORM}")
     return TensorSample(
         shape, (*dtypes, torch.float32)[0], (*placements, None)[0], (*ranges, None)[0]

@@ -13,8 +13,11 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map
 
 from dtensor_rules._compat.operators import OpOverload
+
+__all__ = ["tree_map"]
 
 # Tensors whose own handlers may communicate.
 WRAPPERS = (DTensor, AsyncCollectiveTensor)
@@ -58,10 +61,11 @@ def simulated_mesh(device_type: str, shape: tuple[int, ...], rank: int) -> Simul
 @contextlib.contextmanager
 def named_groups(mesh: SimulatedMesh) -> Iterator[None]:
     """Functional collectives look up a group's size before they reach the dispatcher."""
+    group: Any = dist.ProcessGroup
+    names: list[Any] = mesh.group_names
     with contextlib.ExitStack() as stack:
-        for name, size in zip(mesh.group_names, mesh.shape, strict=True):
-            group: Any = dist.ProcessGroup
-            _register_process_group(name, group(0, size))  # type: ignore[arg-type]
+        for name, size in zip(names, mesh.shape, strict=True):
+            _register_process_group(name, group(0, size))
             stack.callback(_unregister_process_group, name)
         yield
 
@@ -72,7 +76,7 @@ def is_communication(op: OpOverload) -> bool:
 
 
 def _is_all_to_all(op: OpOverload) -> bool:
-    return op.name() == "_dtensor::shard_dim_alltoall"
+    return (op.namespace, op._opname) == ("_dtensor", "shard_dim_alltoall")
 
 
 def _reduce(tensors: Sequence[torch.Tensor], op: str) -> torch.Tensor:
@@ -108,6 +112,9 @@ def communicate(
 
 class ThreadMode(TorchDispatchMode):
     """A mode for one thread. `with mode` would also set globals, which threads would garble."""
+
+    def __init__(self) -> None:
+        super().__init__()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

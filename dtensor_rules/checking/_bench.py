@@ -1,17 +1,18 @@
 """A rule, the samples that it is tried on, and the ranks that try it."""
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dtensor_rules._errors import RuleError, RuleViolation, ShardingError
 from dtensor_rules.checking._draft import Draft
 from dtensor_rules.checking._experiment import Failure, attempt
 from dtensor_rules.checking._reference import Reference
-from dtensor_rules.checking._sample import Sample
+from dtensor_rules.checking._sample import Sample, as_names
 from dtensor_rules.checking._simulator import Simulator
 from dtensor_rules.checking._target import Target
 from dtensor_rules.checking._trials import Options, Trial
-from dtensor_rules.checking._variants import most_telling, references_for
+from dtensor_rules.checking._variants import leaving_no_trace, most_telling, references_for
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Bench:
     target: Target
     references: Sequence[Reference]
     simulator: Simulator
-    keep: Collection[str] = ()
+    fixed: Collection[str] = ()
 
     @property
     def given(self) -> Reference:
@@ -43,7 +44,7 @@ class Bench:
     def with_sample(self, sample: Sample) -> "Bench | None":
         """None if the op does not accept it."""
         try:
-            references = references_for(self.target.call, sample, self.keep, self.given.rtol)
+            references = references_for(self.target.call, sample, self.fixed, self.given.rtol)
         except (ShardingError, RuleViolation):
             return None
         return self.with_references(references)
@@ -76,3 +77,16 @@ class Bench:
             return False
         trials = options.along(choice) if choice else [options.replicated(), *options.singles()]
         return bool(trials) and self.first_failure(trials) is None
+
+
+@contextlib.contextmanager
+def open_bench(
+    target: Target, sample: Sample, fixed: str | Iterable[str], rtol: float | None
+) -> Iterator[Bench]:
+    names = as_names(fixed)
+    with leaving_no_trace(sample.device), contextlib.closing(Simulator(sample.device)) as simulator:
+        references = references_for(target.call, sample, names, rtol)
+        # A catch-all kernel runs before DTensor sees the call, and would pass with any rule.
+        if target.op is not None and not references[0].calls_of({target.name}):
+            target = target.as_function()
+        yield Bench(target, references, simulator, names)

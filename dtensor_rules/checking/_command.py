@@ -118,7 +118,7 @@ def _verify(
             kwargs,
             rule=options.rule,
             gradients=options.gradients,
-            keep=options.keep,
+            fixed=options.fixed,
             rtol=options.rtol,
         )
     return coverage, coverage.as_dict()
@@ -127,7 +127,7 @@ def _verify(
 def _infer(
     options: argparse.Namespace, op: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[object, dict[str, Any]]:
-    found = inference(op, args, kwargs, options.keep, options.rtol)
+    found = inference(op, args, kwargs, options.fixed, options.rtol)
     return found, {"rule": str(found.rule), "line": found.line, "caveats": found.caveats}
 
 
@@ -173,7 +173,7 @@ def add_commands(commands: Any) -> None:
         )
         parser.add_argument("--sample", metavar="FILE.pt", help="a saved dict of arguments by name")
         parser.add_argument(
-            "--keep", action="append", default=[], metavar="NAME", help="never vary this tensor"
+            "--fixed", action="append", default=[], metavar="NAME", help="never vary this tensor"
         )
         parser.add_argument("--rtol", type=float, help="in place of the dtypes' own tolerance")
         parser.add_argument("--device", default="cpu", help="where the tensors lie (default: cpu)")

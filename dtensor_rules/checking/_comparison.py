@@ -150,7 +150,7 @@ class Judge:
 
 def _equal_objects(a: Any, b: Any) -> bool:
     """Objects that define no equality, such as handles, count as equal."""
-    if type(a).__eq__ is object.__eq__:
+    if not any("__eq__" in vars(kind) for kind in type(a).__mro__[:-1]):
         return True
     equal = a == b
     return bool(equal.all() if hasattr(equal, "all") else equal)

@@ -91,7 +91,7 @@ def _gaps(bench: Bench, options: Options, trials: Sequence[Trial]) -> Iterator[s
             yield f"{parameter.name} is None in the sample"
     if callable(bench.target.rule):
         yield "the other rules that the rule function may return"
-    if len(bench.references) == 1 and not bench.keep:
+    if len(bench.references) == 1 and not bench.fixed:
         yield "other values than the sample's, as the op accepted none"
     for label in bench.given.products():
         values = (reference.outcome.get(label) for reference in bench.references)

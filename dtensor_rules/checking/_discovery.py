@@ -98,7 +98,7 @@ def _may_be_partial(bench: Bench) -> list[str]:
     names = [
         name
         for name, tensor in zip(sample.names, sample.tensors, strict=True)
-        if name not in bench.keep
+        if name not in bench.fixed
         and (is_inexact(tensor) if floats else bool((wide(tensor) < 0).any()))
     ]
     return [name for name in lengths_of(sample) if name in names]

@@ -34,7 +34,7 @@ class Failure:
 
 
 @functools.lru_cache(256)
-def _steered(route_type: type, choices: tuple[str, ...]) -> type:
+def _steered(route_type: type, choices: tuple[str, ...]) -> Any:
     """The planner may find it cheaper to gather tensors as small as samples are."""
     return type(route_type.__name__, (route_type,), {"steer": lambda _, plan: plan.force(choices)})
 

@@ -3,10 +3,7 @@
 import contextlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
-from dtensor_rules._compat.operators import OpOverload
-from dtensor_rules._compat.simulation import ThreadMode
 from dtensor_rules.checking._bench import Bench
 from dtensor_rules.checking._reference import GRADIENT, Reference
 from dtensor_rules.checking._sample import Sample, is_inexact
@@ -14,7 +11,6 @@ from dtensor_rules.checking._target import target_of
 from dtensor_rules.checking._trials import Trial
 from dtensor_rules.checking._variants import most_telling
 from dtensor_rules.sharding import rules
-from dtensor_rules.sharding._registry import callee_of
 
 
 def _reached(reference: Reference, candidates: Sequence[int]) -> list[int] | None:
@@ -64,23 +60,6 @@ def trials_of(bench: Bench) -> list[Trial]:
     return [options.replicated(), *smallest.values(), *(pairs[:1] if bench.target.op else pairs)]
 
 
-class _Recorder(ThreadMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self._names = set(rules())
-        self.calls: list[tuple[OpOverload, Sample]] = []
-
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if op.name() in self._names:
-            sample = Sample(callee_of(op).signature, args, kwargs or {})
-            self.calls.append(
-                (op, sample.with_tensors([t.detach().clone() for t in sample.tensors]))
-            )
-        return op(*args, **(kwargs or {}))
-
-
 def inner_benches(bench: Bench) -> list[Bench]:
     """One for each call that autograd makes to another op with a rule, on what it is passed.
 
@@ -88,12 +67,9 @@ def inner_benches(bench: Bench) -> list[Bench]:
     """
     benches = []
     for reference in reversed(bench.references) if bench.target.op is not None else ():
-        recorder = _Recorder()
-        with recorder.active():
-            reference.again(reference.sample.tensors)
-        for op, sample in recorder.calls:
-            if op is not bench.target.op and sample.tensors:
-                sample.origin = f"what it is passed for {reference.sample.origin}"
-                inner = Reference(op, sample, reference.rtol)
-                benches.append(replace(bench, target=target_of(op), references=[inner], keep=()))
+        for op, args, kwargs in reference.calls_of(set(rules()) - {bench.target.name}):
+            target = target_of(op)
+            origin = f"what it is passed for {reference.sample.origin}"
+            inner = Reference(op, Sample(target.signature, args, kwargs, origin), reference.rtol)
+            benches.append(replace(bench, target=target, references=[inner], fixed=()))
     return benches

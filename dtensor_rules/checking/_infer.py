@@ -1,19 +1,16 @@
 """Finds a rule by experiment."""
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from dtensor_rules.checking._bench import Bench
+from dtensor_rules.checking._bench import Bench, open_bench
 from dtensor_rules.checking._discovery import discover, mentions
 from dtensor_rules.checking._draft import Draft
-from dtensor_rules.checking._sample import as_names, take_sample
-from dtensor_rules.checking._simulator import Simulator
+from dtensor_rules.checking._sample import take_sample
 from dtensor_rules.checking._target import Target, target_of
-from dtensor_rules.checking._variants import leaving_no_trace, references_for
 from dtensor_rules.checking._violation import violation
 from dtensor_rules.sharding import Rule
 from dtensor_rules.sharding._operands import Kwargs
@@ -67,17 +64,16 @@ def _caveats(bench: Bench, draft: Draft) -> list[str]:
 
 
 def inference(
-    op: Any, args: Any, kwargs: Kwargs | None, keep: str | Iterable[str], rtol: float | None
+    op: Any, args: Any, kwargs: Kwargs | None, fixed: str | Iterable[str], rtol: float | None
 ) -> Inference:
-    target, kept = target_of(op), as_names(keep)
+    target = target_of(op)
     sample = take_sample(target.signature, args, kwargs)
-    with leaving_no_trace(sample.device), contextlib.closing(Simulator(sample.device)) as simulator:
-        bench = Bench(target, references_for(target.call, sample, kept, rtol), simulator, kept)
+    with open_bench(target, sample, fixed, rtol) as bench:
         draft, failure = discover(bench)
         if failure is not None:
             raise violation(bench.with_draft(draft), failure, search=False)
     rule = Rule(str(draft))
-    return Inference(rule, _line(target, rule), _caveats(bench, draft))
+    return Inference(rule, _line(bench.target, rule), _caveats(bench, draft))
 
 
 def infer(
@@ -85,16 +81,16 @@ def infer(
     args: Sequence[Any],
     kwargs: Kwargs | None = None,
     *,
-    keep: str | Iterable[str] = (),
+    fixed: str | Iterable[str] = (),
     rtol: float | None = None,
     quiet: bool = False,
 ) -> Rule:
     """The most permissive rule that experiments on these plain tensors support.
 
     ``op`` is an op or any function. Unless ``quiet``, a line to paste is printed, under the limits
-    of what was tried. ``keep`` and ``rtol`` are as in ``verify``.
+    of what was tried. ``fixed`` and ``rtol`` are as in ``verify``.
     """
-    found = inference(op, args, kwargs, keep, rtol)
+    found = inference(op, args, kwargs, fixed, rtol)
     if not quiet:
         print(found)
     return found.rule

@@ -66,7 +66,7 @@ def whole_argument(tensor: torch.Tensor) -> torch.Tensor:
     whole = _whole(tensor, shard)
     if shard.is_contiguous() or 0 in tensor.stride():
         return whole.contiguous()
-    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
     return torch.empty_permuted(whole.shape, order, dtype=whole.dtype, device=whole.device).copy_(
         whole
     )

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 
 from dtensor_rules._compat.dtensor import version_of
+from dtensor_rules._compat.operators import OpOverload
+from dtensor_rules._compat.simulation import ThreadMode, tree_map
 from dtensor_rules.checking._comparison import Found, Judge
 from dtensor_rules.checking._sample import Sample, generator, normal, same_values
-from dtensor_rules.checking._values import Values
+from dtensor_rules.checking._values import Values, nudge
+from dtensor_rules.sharding._operands import Args, Kwargs
 
 Outcome = dict[str, Any]
+Seed = Callable[[str, torch.Tensor], torch.Tensor]
 GRADIENT = "the gradient of "
 AFTERWARDS = " after the call"
 _NUDGES = 4
@@ -36,6 +40,10 @@ def upstream(label: str, result: torch.Tensor) -> torch.Tensor:
     return (normal(result, generator("upstream", label)) + 0.5).to(result.dtype)
 
 
+def _nudged_upstream(run: int, label: str, result: torch.Tensor) -> torch.Tensor:
+    return nudge(upstream(label, result), run, label).to(result.dtype)
+
+
 def _copy(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
@@ -47,7 +55,7 @@ def perform(
     wanted: Sequence[int] = (),
     mutated: Collection[int] = (),
     hold: Callable[[Any], Any] = _copy,
-    seed: Callable[[str, torch.Tensor], torch.Tensor] = upstream,
+    seed: Seed = upstream,
 ) -> Outcome:
     """`tensors` are the call's to change. It finds the gradients of those that are `wanted`."""
     leaves = [tensors[i].requires_grad_() for i in wanted]
@@ -67,6 +75,20 @@ def perform(
         for i, gradient in zip(wanted, gradients, strict=True):
             outcome[GRADIENT + sample.labels[i]] = hold(gradient)
     return outcome
+
+
+class _Recorder(ThreadMode):
+    def __init__(self, names: Collection[str]) -> None:
+        super().__init__()
+        self._names = names
+        self.calls: list[tuple[OpOverload, Args, Kwargs]] = []
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if op.name() in self._names:
+            self.calls.append((op, *tree_map(_copy, (args, kwargs or {}))))
+        return op(*args, **(kwargs or {}))
 
 
 class Reference:
@@ -95,9 +117,16 @@ class Reference:
             if version_of(used) != versions[i] or not same_values(given, used.detach())
         )
 
-    def again(self, tensors: Sequence[torch.Tensor]) -> Outcome:
+    def again(self, tensors: Sequence[torch.Tensor], seed: Seed = upstream) -> Outcome:
         copies = list(map(_copy, tensors))
-        return perform(self.call, self.sample, copies, self.wanted, self.mutated)
+        return perform(self.call, self.sample, copies, self.wanted, self.mutated, seed=seed)
+
+    def calls_of(self, names: Collection[str]) -> list[tuple[OpOverload, Args, Kwargs]]:
+        """The calls of these ops that a DTensor would get to see."""
+        recorder = _Recorder(names)
+        with recorder.active():
+            self.again(self.sample.tensors)
+        return recorder.calls
 
     def of(self, sample: Sample) -> "Reference":
         return Reference(self.call, sample, self.rtol, self.wanted, self.mutated)
@@ -116,7 +145,8 @@ class Reference:
         outcomes = []
         for run in range(2 * _NUDGES):
             with contextlib.suppress(Exception):  # such values may be out of the kernel's range
-                outcomes.append(self.again(self.values.nudged(run // 2, (-1) ** run)))
+                seed = functools.partial(_nudged_upstream, run)
+                outcomes.append(self.again(self.values.nudged(run), seed))
         return outcomes
 
     def difference(self, label: str, found: Found, from_terms: bool = False) -> str:

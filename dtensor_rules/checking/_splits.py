@@ -54,7 +54,7 @@ def result_index(label: str) -> int | None:
 
 
 def _part(whole: torch.Tensor, along: Along, size: int, start: int, end: int) -> torch.Tensor:
-    grid = whole.unflatten(
+    grid: torch.Tensor = whole.unflatten(
         along.dim, (along.pieces, size, whole.shape[along.dim] // along.pieces // size)
     )
     return grid.narrow(along.dim + 1, start, end - start).flatten(along.dim, along.dim + 2)

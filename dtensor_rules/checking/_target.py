@@ -42,6 +42,11 @@ class Target:
             return True
         return any(operators.has_kernel(self.call, key) for key in _AUTOGRAD_KEYS)
 
+    def as_function(self) -> "Target":
+        """An op as `wrap` runs it."""
+        mutated = frozenset(p.name for p in self.signature.parameters.values() if p.mutated)
+        return replace(self, op=None, mutates=mutated or None)
+
     def with_rule(self, rule: RuleLike, collective: Collective | None = None) -> "Target":
         if collective is None and (callable(rule) or parsed(Rule(rule)).collective):
             collective = self.collective
@@ -78,7 +83,7 @@ def target_of(subject: Any) -> Target:
     op = resolve_op(subject) if is_op(subject) else None
     # A callee is the one place that finds a signature and refuses random ops.
     bare = _of_function(make_callee(op or subject, lambda: "", None, None))
-    if op is None or operators.runs_before_subclasses(op):
+    if op is None:
         return replace(bare, rule=None)
     if op not in rules():
         return Target(op, bare.signature, op)

@@ -37,11 +37,20 @@ def _ramp(like: torch.Tensor) -> torch.Tensor:
     return ramp
 
 
+def nudge(tensor: torch.Tensor, run: int, key: object) -> torch.Tensor:
+    """Moves values about as far as rounding does. An odd run undoes the one before, so that a tie
+    breaks both ways.
+    """
+    step = torch.finfo(tensor.dtype).eps * (1 if tensor.element_size() <= 2 else 8)
+    draws = 2 * uniform(tensor, generator("nudge", run // 2, key)) - 1
+    return wide(tensor) * (1 + (-step if run % 2 else step) * draws)
+
+
 class Values:
-    def __init__(self, sample: Sample, keep: Collection[str] = ()) -> None:
+    def __init__(self, sample: Sample, fixed: Collection[str] = ()) -> None:
         self.sample = sample
         tensors = sample.tensors
-        self._kept = {i for i, name in enumerate(sample.names) if name in keep}
+        self._fixed = {i for i, name in enumerate(sample.names) if name in fixed}
         self._floats = any(map(is_inexact, tensors))
         data = [i for i, t in enumerate(tensors) if is_inexact(t) or not self._floats]
         largest = max(tensors[i].numel() for i in data)
@@ -101,7 +110,7 @@ class Values:
     def _recipe(self, seed: str, floats: Recipe) -> Recipe:
         def make(i: int) -> torch.Tensor:
             given = self.sample.tensors[i]
-            if i in self._kept or given.numel() == 0:
+            if i in self._fixed or given.numel() == 0:
                 return given
             return self._finish(i, floats(i)) if is_inexact(given) else self._integers(i, seed)
 
@@ -148,7 +157,7 @@ class Values:
 
         def make(i: int) -> torch.Tensor:
             given = self.sample.tensors[i]
-            if i not in self._main or i in self._kept or (inside and not is_inexact(given)):
+            if i not in self._main or i in self._fixed or (inside and not is_inexact(given)):
                 return given
             flat = wide(given).flatten().clone()
             last = flat[-1].item() or 1
@@ -159,17 +168,16 @@ class Values:
 
         return make
 
-    def nudged(self, seed: int, sign: int) -> list[torch.Tensor]:
-        """The floats moved by about as much as rounding moves them."""
-        tensors = list(self.sample.tensors)
-        for i, given in enumerate(tensors):
-            if is_inexact(given) and given.element_size() > 1:
-                values = wide(given)
-                if not _is_constant(values) or i in self._main:
-                    step = torch.finfo(given.dtype).eps * (1 if given.element_size() == 2 else 8)
-                    draws = 2 * uniform(given, generator("nudged", seed, i)) - 1
-                    tensors[i] = self._finish(i, values * (1 + sign * step * draws))
-        return tensors
+    def nudged(self, run: int) -> list[torch.Tensor]:
+        """The tensors, with all floats nudged that are not indices or settings."""
+        return [
+            self._finish(i, nudge(given, run, i))
+            if is_inexact(given)
+            and given.element_size() > 1
+            and (i in self._main or not _is_constant(wide(given)))
+            else given
+            for i, given in enumerate(self.sample.tensors)
+        ]
 
     def terms(self, i: int, count: int, seed: object) -> list[torch.Tensor]:
         """Lopsided tensors of mixed sign, whose sum is tensor `i` without any rounding."""
@@ -181,6 +189,11 @@ def _is_sorted(values: torch.Tensor) -> bool:
     if values.is_complex() or values.ndim == 0 or values.shape[-1] < 3 or _is_constant(values):
         return False
     return bool((values[..., 1:] >= values[..., :-1]).all())
+
+
+def _typical_size(values: torch.Tensor) -> float:
+    sizes = values.abs()[(values != 0) & values.isfinite()]
+    return float(sizes.median()) if len(sizes) else 1.0
 
 
 def _two_terms(
@@ -198,7 +211,9 @@ def _two_terms(
         first = values + 1 + (draws * 3).long() if limits.min else (values * draws).long()
         first = torch.where((values < limits.max - 3) | (limits.min == 0), first, values)
         return first.to(tensor.dtype), (values - first).to(tensor.dtype)
-    extra = values * (0.25 + 0.7 * draws)
+    # Some elements go to one rank alone, and zeros become terms that cancel.
+    extra = torch.where(values == 0, _typical_size(values), values) * (0.25 + 0.7 * draws)
+    extra = torch.where((draws * 1024 % 1 < 0.15) & (values != 0), 0, extra)
     if coded is not None:
         extra = torch.where(coded, extra.clamp(-0.45, 0.45), extra)
     fits = (values + extra).abs() <= torch.finfo(tensor.dtype).max

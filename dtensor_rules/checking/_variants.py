@@ -146,9 +146,9 @@ def constant_labels(references: Collection[Reference]) -> set[str]:
     }
 
 
-def _vary(given: Reference, keep: Collection[str]) -> list[Reference]:
+def _vary(given: Reference, fixed: Collection[str]) -> list[Reference]:
     """`given`, and references for other values in the same shapes."""
-    values = Values(given.sample, keep)
+    values = Values(given.sample, fixed)
     recipes = {"rescaled values": values.rescaled(), "fresh values": values.fresh(1)}
     if any(map(is_inexact, given.sample.tensors)):
         recipes["large values"] = values.fresh(_LARGE)
@@ -168,9 +168,10 @@ def _vary(given: Reference, keep: Collection[str]) -> list[Reference]:
             "values with a NaN": values.one_corner(math.nan, None),
         }.items():
             special = _follow(given, recipe, origin, finite=False)
-            if special is not None and (moved := constant - constant_labels([given, special])):
-                special.only = moved
-                references.append(special)
+            if special is not None:
+                steady = set() if origin == "mostly zeros" else constant_labels([given, special])
+                special.only = constant - steady
+                references += [special] if special.only else []
     mutated = set().union(*(reference.mutated for reference in references))
     for reference in references:
         reference.mutated = mutated
@@ -178,16 +179,16 @@ def _vary(given: Reference, keep: Collection[str]) -> list[Reference]:
 
 
 def references_for(
-    call: Callable[..., Any], sample: Sample, keep: Collection[str], rtol: float | None
+    call: Callable[..., Any], sample: Sample, fixed: Collection[str], rtol: float | None
 ) -> list[Reference]:
-    if unknown := set(keep).difference(sample.names):
+    if unknown := set(fixed).difference(sample.names):
         raise ShardingError(
-            f"{sample.signature.name}: keep names {min(unknown)!r}, which is not among the "
+            f"{sample.signature.name}: fixed names {min(unknown)!r}, which is not among the "
             f"sample's tensors. They are {', '.join(dict.fromkeys(sample.names))}."
         )
     if rtol is not None and not 0 <= rtol < 1:
         raise ShardingError(f"{sample.signature.name}: rtol is {rtol}. Pass one from 0 to below 1.")
-    references = _vary(_first_reference(call, sample, rtol), keep)
+    references = _vary(_first_reference(call, sample, rtol), fixed)
     for reference in references[:3]:
         _require_repeatable(reference)
     return references

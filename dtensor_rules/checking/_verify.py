@@ -1,26 +1,27 @@
 """Checks a rule in one process."""
 
-import contextlib
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dtensor_rules._errors import RuleViolation, ShardingError
 from dtensor_rules.checking import _gradients
-from dtensor_rules.checking._bench import Bench
+from dtensor_rules.checking._bench import Bench, open_bench
 from dtensor_rules.checking._coverage import Coverage, coverage_of
 from dtensor_rules.checking._cures import cure, found_by_search
-from dtensor_rules.checking._sample import as_names, take_sample
-from dtensor_rules.checking._simulator import Simulator
+from dtensor_rules.checking._sample import take_sample
 from dtensor_rules.checking._target import ruled_target
 from dtensor_rules.checking._trials import Options, Trial
-from dtensor_rules.checking._variants import leaving_no_trace, references_for
 from dtensor_rules.checking._violation import violation
 from dtensor_rules.sharding import rules
 from dtensor_rules.sharding._callee import Collective
 from dtensor_rules.sharding._operands import Kwargs
 from dtensor_rules.sharding._rule import RuleLike
 
+_CATCH_ALL = (
+    "The op's kernel is a catch-all, which runs before DTensor sees the call. "
+    "Use dtensor_rules.wrap, or call dtensor_rules.repair first."
+)
 _NO_BACKWARD = "gradients, as the backward pass cannot run on DTensors "
 
 
@@ -77,7 +78,7 @@ def verify(
     rule: RuleLike | None = None,
     collective: Collective | None = None,
     gradients: bool | None = None,
-    keep: str | Iterable[str] = (),
+    fixed: str | Iterable[str] = (),
     rtol: float | None = None,
 ) -> Coverage:
     """Tries all that a rule allows on simulated ranks, and compares with one process.
@@ -89,16 +90,19 @@ def verify(
     one. A backward pass that cannot run on DTensors is a violation in the first case or with
     ``gradients=True``, and else a warning. ``gradients=False`` leaves them out.
 
-    Other values than the sample's are tried too, except in the tensors that ``keep`` names.
+    Other values than the sample's are tried too, except in the tensors that ``fixed`` names.
     ``rtol`` replaces the tolerance that follows from the dtypes.
     """
-    target, kept = ruled_target(op, rule, collective), as_names(keep)
+    target = ruled_target(op, rule, collective)
     sample = take_sample(target.signature, args, kwargs)
     asked = [i for i, tensor in enumerate(sample.tensors) if tensor.requires_grad]
     required = bool(gradients or asked)
-    with leaving_no_trace(sample.device), contextlib.closing(Simulator(sample.device)) as simulator:
-        bench = Bench(target, references_for(target.call, sample, kept, rtol), simulator, kept)
+    with open_bench(target, sample, fixed, rtol) as bench:
+        if bench.target.op is not target.op and rule is None:
+            raise RuleViolation(f"{target.name}: its rule is never used. {_CATCH_ALL}")
         coverage = _check_results(bench)
+        if bench.target.op is not target.op:
+            coverage.untested.append(f"the rule under register. {_CATCH_ALL}")
         if gradients is not False and (own := _gradients.bench_for(bench, asked)):
             _check_gradients(own, coverage, required)
         elif gradients is not False and required:

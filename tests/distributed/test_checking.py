@@ -1,0 +1,114 @@
+"""Checks on real ranks: DTENSOR_RULES_CHECK, and assert_matches_one_process."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.tensor import Partial, Replicate, Shard
+
+import dtensor_rules as dr
+from dtensor_rules.testing import assert_matches_one_process
+from tests.distributed.support import Kernel, assert_same, collectives, randn, spread
+
+pytestmark = pytest.mark.distributed(world_size=4)
+
+NAIVE = "x[m k], w[n k], bias[n] -> sum[m n]"
+RIGHT = NAIVE + "; linear x; once bias"
+X, W, BIAS = randn(5, 10), randn(3, 10), randn(3)
+
+
+def _linear(rule):
+    kernel = Kernel("linear(Tensor x, Tensor w, Tensor bias) -> Tensor", F.linear)
+    dr.register(kernel.op, rule)
+    return kernel
+
+
+def _split_along_k(mesh, dtype=torch.float64):
+    places = zip((X, W, BIAS), (Shard(1), Shard(1), Replicate()), strict=True)
+    return [spread(tensor.to(dtype), mesh, place) for tensor, place in places]
+
+
+@pytest.fixture
+def checking(monkeypatch):
+    monkeypatch.setenv("DTENSOR_RULES_CHECK", "1")
+
+
+def test_a_wrong_plan_raises_on_every_rank_each_time(mesh, checking):
+    op = _linear(NAIVE).op
+    for _ in range(2):
+        with pytest.raises(dr.RuleViolation, match=r"::linear: .*splits k[\s\S]*Shard\(1\)"):
+            op(*_split_along_k(mesh))
+
+
+def test_a_fault_that_only_one_rank_sees_raises_on_all(make_mesh, checking):
+    mesh = make_mesh((2, 2))
+    x = spread(torch.tensor([1.0, 1, 1, 2]), mesh, Shard(0), Shard(0))
+    with pytest.raises(dr.RuleViolation, match="result 0 is 2, not 1"):
+        dr.wrap(lambda x: x[0].clone(), "x[m] -> same[]")(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_only_the_first_use_of_a_right_plan_is_checked(mesh, checking, dtype):
+    kernel, args = _linear(RIGHT), _split_along_k(mesh, dtype)
+    kernel.op(*args)
+    with collectives():
+        kernel.op(*args)
+    assert [call[0] == (5, 10) for call in kernel.calls] == [False, True, False]
+    whole = [spread(t.to(dtype), mesh, Replicate()) for t in (W, BIAS)]
+    assert kernel.op(spread(X.to(dtype), mesh, Partial()), *whole).placements == (Partial(),)
+
+
+def test_it_is_off_by_default(mesh):
+    op, args = _linear(NAIVE).op, _split_along_k(mesh)
+    with collectives():
+        op(*args)
+
+
+def test_a_mutation_happens_once_and_gradients_flow(mesh, checking):
+    def accumulate(x, total):
+        total.add_(x.detach())
+        return x.sin()
+
+    x, total = spread(X, mesh, Shard(1), grad=True), spread(X, mesh, Shard(1))
+    dr.wrap(accumulate, "x[...], total[...] -> [...]")(x, total).sum().backward()
+    assert_same([total, x.grad], [2 * X, X.cos()])
+
+
+def test_it_says_what_it_skips(mesh, checking, monkeypatch, caplog):
+    def small_only(x):
+        assert len(x) < 10, "out of memory"
+        return x * 2
+
+    dr.wrap(small_only, "x[m] -> [m]")(spread(randn(10), mesh, Shard(0)))
+    assert "the unsharded call raised AssertionError: out of memory" in caplog.text
+    monkeypatch.setenv("DTENSOR_RULES_CHECK_MAX_BYTES", "100")
+    op, args = _linear(NAIVE).op, _split_along_k(mesh)
+    with collectives():
+        op(*args)
+    assert "take 664 bytes. DTENSOR_RULES_CHECK_MAX_BYTES is 100" in caplog.text
+
+
+def test_verify_on_one_rank_leaves_the_job_alone(mesh, checking):
+    if dist.get_rank() == 0:
+        coverage = dr.verify("dtensor_rules::add", (randn(5, 2), randn(2)))
+        assert coverage.gradients == ["a", "b"]
+    a, b = spread(randn(5, 2), mesh, Shard(0), grad=True), spread(randn(2), mesh, Replicate())
+    assert_same(dr.ops.add(a, b), randn(5, 2) + randn(2))
+
+
+def test_the_assertion_tries_all_that_the_rule_allows(make_mesh, device):
+    args = [t.to(device) + dist.get_rank() for t in (X, W, BIAS)]
+    assert_matches_one_process(_linear(RIGHT).op, args, mesh=make_mesh((2, 2)))
+    with pytest.raises(dr.RuleViolation, match="when k is split over 4 ranks"):
+        assert_matches_one_process(_linear(NAIVE).op, args)
+
+
+def test_the_assertion_takes_dtensors_as_they_lie(mesh):
+    def hide_gradient(x):
+        return x * 2 + (x.sum() - x.sum().detach())
+
+    x = spread(X, mesh, Shard(1), grad=True)
+    assert_matches_one_process(dr.ops.softmax, (x,), {"dim": 1})
+    with pytest.raises(dr.RuleViolation, match="the gradient of x is wrong"):
+        assert_matches_one_process(dr.wrap(hide_gradient, "x[...] -> [...]"), (x,))
+    assert x.grad is None
