@@ -37,15 +37,22 @@ def _parse() -> argparse.Namespace:
     add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--threads", type=int, default=torch.get_num_threads(), help="for all ranks together")
-    add("--only", default="", metavar="TEXT", help="run the cases whose name holds TEXT")
+    add("--only", default="", metavar="REGEX", help="run only the cases that match")
+    add(
+        "--cpu-time", action="store_true", help="on a busy machine: time one thread by its CPU time"
+    )
     add("--quick", action="store_true", help="tiny sizes, only to see that everything runs")
-    add("--json", type=Path, metavar="FILE", help="keep the figures here, beside other suites'")
+    add("--json", type=Path, metavar="FILE", help="add the figures to those in this file")
     add("--worker", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)}. The suites are {', '.join(SUITES)}.")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU")
+    if options.cpu_time:
+        if options.device == "cuda":
+            parser.error("--cpu-time cannot time a GPU")
+        options.threads = 1
     return options
 
 
@@ -59,7 +66,9 @@ def _work(options: argparse.Namespace) -> None:
     reports = not SUITES[name] or dist.get_rank() == 0
     rows = []
     suite = importlib.import_module(f"benchmarks.{name}")
-    for row in suite.run(Settings(options.device, options.quick, options.only)):
+    # Ranks wait for each other, which takes no CPU time.
+    cpu_time = options.cpu_time and not SUITES[name]
+    for row in suite.run(Settings(options.device, options.quick, options.only, cpu_time)):
         rows.append(row.to_json())
         if reports:
             print(f"  {row.case}: {row.figures['ours']}", file=sys.stderr, flush=True)
@@ -82,6 +91,7 @@ def _launch(name: str, options: argparse.Namespace) -> list[Row]:
         result = Path(folder, "rows.json")
         command += ["-m", "benchmarks", name, f"--worker={result}", f"--device={options.device}"]
         command += [f"--only={options.only}", *["--quick"] * options.quick]
+        command += ["--cpu-time"] * options.cpu_time
         if subprocess.run(command, cwd=ROOT, env=env, check=False).returncode != 0:
             sys.exit(f"the suite {name} failed; its message is above")
         return [Row.from_json(row) for row in json.loads(result.read_text())]
@@ -109,8 +119,9 @@ def _hardware(options: argparse.Namespace) -> str:
         return torch.cuda.get_device_name()
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    threads = "CPU time of 1 thread" if options.cpu_time else f"{options.threads} threads"
     capability = torch.backends.cpu.get_cpu_capability()
-    return f"{names[0] if names else platform.machine()} ({capability}), {options.threads} threads"
+    return f"{names[0] if names else platform.machine()} ({capability}), {threads}"
 
 
 def main() -> None:
@@ -129,7 +140,7 @@ def main() -> None:
         print(_table(rows), flush=True)
         if options.json:
             kept = json.loads(options.json.read_text()) if options.json.exists() else {}
-            kept[name] = {"machine": machine, "rows": [row.to_json() for row in rows]}
+            kept.setdefault(name, {}).update({row.case: row.to_json() for row in rows})
             options.json.write_text(json.dumps(kept, indent=1) + "\n")
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import itertools
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -23,11 +24,13 @@ class Settings:
     device: str
     # Small sizes and few rounds: this shows that the suite runs, and its figures mean nothing.
     quick: bool
-    # Only cases whose name holds this text.
+    # Only cases whose name matches this regular expression.
     only: str = ""
+    # Count the time that this process runs, which other work on the machine disturbs less.
+    cpu_time: bool = False
 
     def wants(self, case: str) -> bool:
-        return self.only in case
+        return re.search(self.only, case) is not None
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Row:
 def _clock(settings: Settings) -> float:
     if settings.device == "cuda":
         torch.cuda.synchronize()
-    return time.perf_counter()
+    return time.process_time() if settings.cpu_time else time.perf_counter()
 
 
 def _time(settings: Settings, call: Callable[[], object], repeats: int) -> float:
@@ -96,7 +99,7 @@ def race(
     settings: Settings,
     contenders: Mapping[str, Callable[[], object]],
     *,
-    rounds: int = 15,
+    rounds: int = 11,
     turn_seconds: float = 0.02,
 ) -> dict[str, Figure]:
     """The median time of each contender. They take turns, so that noise meets all alike.

@@ -1,5 +1,6 @@
 """Writes a ninja file for the extension and runs it."""
 
+import functools
 import importlib
 import os
 import shlex
@@ -11,7 +12,7 @@ from pathlib import Path
 from build_support import BuildError
 from build_support.cuda import Toolkit, choose_toolkit
 from build_support.target import Torch
-from build_support.units import ROOT, Unit, list_units
+from build_support.units import GCC_SCHEDULING, ROOT, Unit, list_units
 
 MODULE_FILE = f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
 _BYTES_PER_JOB = 2 << 30
@@ -50,6 +51,12 @@ def _compiler() -> list[str]:
     return compiler
 
 
+@functools.cache
+def _is_clang(*cxx: str) -> bool:
+    version = subprocess.run([*cxx, "--version"], capture_output=True, text=True, check=False)
+    return "clang" in version.stdout
+
+
 def _ninja() -> str:
     try:
         folder = importlib.import_module("ninja").BIN_DIR
@@ -66,7 +73,8 @@ def _compile_line(unit: Unit, output: Path, cxx: list[str], toolkit: Toolkit | N
         host = ["-ccbin", cxx[-1]] if len(_words("CXX")) == 1 else []
         line = [toolkit.nvcc, *host, *unit.flags, *_words("NVCC_FLAGS")]
     else:
-        line = [*cxx, *unit.flags, *_words("CXXFLAGS")]
+        flags = [f for f in unit.flags if f not in GCC_SCHEDULING or not _is_clang(*cxx)]
+        line = [*cxx, *flags, *_words("CXXFLAGS")]
     if shutil.which("ccache") and "ccache" not in line[0]:
         line.insert(0, "ccache")
     return [*line, "-MD", "-MF", f"{output}.d", "-c", str(unit.source), "-o", str(output)]
@@ -79,8 +87,7 @@ def _link_flags(torch: Torch, cxx: list[str], toolkit: Toolkit | None) -> list[s
         flags += ["-lc10_cuda", "-ltorch_cuda", f"-l:{toolkit.runtime}"]
     # With GCC no OpenMP runtime is linked: its symbols resolve to the runtime that libtorch_cpu
     # loads, so the kernels share torch's threads. Clang's calls need its own runtime.
-    version = subprocess.run([*cxx, "--version"], capture_output=True, text=True, check=False)
-    if "clang" in version.stdout:
+    if _is_clang(*cxx):
         flags.append("-fopenmp")
     return flags + _words("LDFLAGS")
 

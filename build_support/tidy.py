@@ -10,11 +10,18 @@ from pathlib import Path
 from build_support.compile import job_count
 from build_support.cuda import Toolkit, choose_toolkit
 from build_support.target import require_torch
-from build_support.units import COMMON_FLAGS, ROOT, Unit, list_units, system_includes
+from build_support.units import (
+    COMMON_FLAGS,
+    GCC_SCHEDULING,
+    ROOT,
+    Unit,
+    list_units,
+    system_includes,
+)
 
 _EMULATION = "tests/cuda_emulation"
 # The clang-tidy wheel has no omp.h, and clang does not know all of GCC's warnings.
-_GCC_ONLY = {"-fopenmp", "-Wno-maybe-uninitialized"}
+_GCC_ONLY = {"-fopenmp", "-Wno-maybe-uninitialized", *GCC_SCHEDULING}
 # libstdc++ 12's own std::stable_sort calls a deprecated function, and clang reports it.
 _CLANG_ONLY = ["-Wno-deprecated-declarations"]
 

@@ -14,6 +14,8 @@ COMMON_FLAGS = ["-std=c++20", "-DNDEBUG", "-Icsrc", "-Idtensor_rules/include"]
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-Wall", "-Wextra"]
 # Neither flag changes a result, and loops with sqrt or a select vectorise only with them.
 _KERNEL_FLAGS = ["-O3", "-fno-math-errno", "-fno-trapping-math"]
+# GCC interleaves independent chains of arithmetic only when asked. Clang does not take these.
+GCC_SCHEDULING = ["-fschedule-insns", "-fsched-pressure"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
 # GCC 12 warns about its own AVX-512 intrinsics.
@@ -70,5 +72,6 @@ def list_units(torch: Torch, toolkit: Toolkit | None) -> list[Unit]:
         units += [Unit(source, flags) for source in _sources("csrc/kernels/cuda/*.cu")]
     for name, switches in {"DEFAULT": [], **(_X86_INSTRUCTION_SETS if x86 else {})}.items():
         flags = [*host, *_KERNEL_FLAGS, f"-DCPU_CAPABILITY={name}", f"-DCPU_CAPABILITY_{name}"]
-        units += [Unit(s, flags + switches, name) for s in _sources("csrc/kernels/cpu/*.cpp")]
+        flags += [*switches, *GCC_SCHEDULING]
+        units += [Unit(s, flags, name) for s in _sources("csrc/kernels/cpu/*.cpp")]
     return units

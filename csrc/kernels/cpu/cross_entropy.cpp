@@ -32,13 +32,15 @@ void one_row(const CrossEntropyBackwardArgs& args, int64_t index) {
   T* grad_x = row_of<T>(args.grad_logits, index);
   const TokenGradient<Acc<T>> token = token_gradient<Acc<T>>(args, index);
   const auto gradient = [&](int64_t i, auto count) {
+    prefetch(x + i, kAhead);
+    prefetch(grad_x + i, kAhead);
     return (exp<T>(load(x + i, count) - token.peak) * token.scale) - token.shift;
   };
   // The loop may overwrite the target's logit.
   const int64_t target = target_column(args.piece, index);
   const Vec<T> at_target = target < 0 ? Vec<T>{} : gradient(target, 1) - token.pull;
-  Row<T>{args.piece.cols}.for_each(
-      [&](int64_t i, auto count) { store(grad_x + i, gradient(i, count), count); });
+  Row<T>{args.piece.cols}.map(
+      gradient, [&](int64_t i, Vec<T> value, auto count) { store(grad_x + i, value, count); });
   if (target >= 0) {
     store(grad_x + target, at_target, 1);
   }

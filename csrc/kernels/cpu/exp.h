@@ -11,7 +11,10 @@ template <>
 struct ExpConstants<float> {
   using Bits = Bits32;
   static constexpr int kFractionBits = 23;
-  static constexpr int kDegree = 7;
+  static constexpr int kDegree = 5;
+  // Of the polynomial whose relative error from 2 e^r is least, 9.2e-08, where |r| <= ln(2) / 2.
+  static constexpr float kCoefficients[] = {
+      2, 1.9999994039F, 0.9999829530F, 0.3333527445F, 0.0837960466F, 0.0165805947F};
   static constexpr float kLowest = -87.5F;
   static constexpr float kHighest = 89.0F;
   static constexpr float kRounder = 0x1.8p23F + 126;
@@ -36,33 +39,43 @@ inline constexpr double kFactorial = kN * kFactorial<kN - 1>;
 template <>
 inline constexpr double kFactorial<0> = 1;
 
-// The Taylor series of 2 * e^r from its term `kTerm` on, divided by r^kTerm.
+// For float64, the Taylor series.
+template <typename A, int kTerm>
+inline constexpr A kCoefficient = 2 / kFactorial<kTerm>;
+template <int kTerm>
+inline constexpr float kCoefficient<float, kTerm> = ExpConstants<float>::kCoefficients[kTerm];
+
+// The polynomial for 2 * e^r from its term `kTerm` on, divided by r^kTerm.
 template <typename A, int kTerm = 0>
 Vec<A> twice_exp_series(Vec<A> r) {
-  constexpr auto kCoefficient = static_cast<A>(2 / kFactorial<kTerm>);
   if constexpr (kTerm == ExpConstants<A>::kDegree) {
-    return splat<A>(kCoefficient);
+    return splat<A>(kCoefficient<A, kTerm>);
   } else {
-    return (twice_exp_series<A, kTerm + 1>(r) * r) + kCoefficient;
+    return (twice_exp_series<A, kTerm + 1>(r) * r) + kCoefficient<A, kTerm>;
   }
 }
 
-// e^x, right for NaN and both infinities. Results under 1.5 times the least normal number are zero,
-// since subnormal ones would make every masked logit cost a microcode assist.
+// e^x for x up to kHighest, right for NaN and -inf. Results under 1.5 times the least normal number
+// are zero, since subnormal ones would make every masked logit cost a microcode assist.
 //
 // With x = n ln 2 + r, this is 2 e^r * 2^(n - 1). Adding kRounder leaves the biased exponent of
 // 2^(n - 1) in the low bits. It is 0, which encodes zero, at kLowest, and still finite at kHighest.
 template <typename T>
-Vec<T> exp(Vec<T> x) {
+Vec<T> exp_of_bounded(Vec<T> x) {
   using A = Acc<T>;
   using C = ExpConstants<A>;
   constexpr auto kLog2E = static_cast<A>(0x1.71547652b82fep0);
-  x = min(splat<A>(C::kHighest), max(splat<A>(C::kLowest), x));
+  x = max(splat<A>(C::kLowest), x);
   const Vec<A> rounded = (x * kLog2E) + C::kRounder;
   const Vec<A> n = rounded - C::kRounder;
   const Vec<A> r = (x - (n * C::kLn2High)) - (n * C::kLn2Low);
   const auto scale = bit_cast<Vec<A>>(bit_cast<typename C::Bits>(rounded) << C::kFractionBits);
   return twice_exp_series<A>(r) * scale;
+}
+
+template <typename T>
+Vec<T> exp(Vec<T> x) {
+  return exp_of_bounded<T>(min(splat<T>(ExpConstants<Acc<T>>::kHighest), x));
 }
 
 }  // namespace dtensor_rules::kernels::CPU_CAPABILITY

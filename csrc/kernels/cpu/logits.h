@@ -26,11 +26,12 @@ Statistics<T> line_statistics(const Line& line, const T* x, const Keep& keep) {
   const Vec<T> peak =
       max(splat<T>(kLowest<T>),
           max_of<T>(line, [&](int64_t i, auto count) { return load(x + line.at(i), count); }));
-  const Vec<T> total = sum_of<T>(line, [&](int64_t i, auto count) {
-    const Vec<T> value = exp<T>(load(x + line.at(i), count) - peak);
-    keep(i, value, count);
-    return fill_after<T>(value, count, 0);
-  });
+  const Vec<T> total = line.finish_sum(line.map_sum(
+      [&](int64_t i, auto count) {
+        prefetch(x, line.at(i + line.size));
+        return exp_of_bounded<T>(load(x + line.at(i), count) - peak);
+      },
+      keep));
   return {peak, total};
 }
 

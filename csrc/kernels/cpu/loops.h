@@ -114,6 +114,9 @@ R fold_blocks(int64_t end, int64_t step, R identity, const Combine& combine, con
   return total;
 }
 
+inline constexpr auto kPlus = [](auto a, auto b) { return a + b; };
+inline constexpr int kChains = 4;
+
 // `size` adjacent elements, visited a vector at a time as `f(index, count)`.
 template <typename T>
 struct Row {
@@ -130,6 +133,24 @@ struct Row {
     }
   }
 
+  // Calls `use(index, compute(index, count), count)`. One exponential is a chain too long for the
+  // processor to overlap with the next, so several are computed before the first is used.
+  template <typename Compute, typename Use>
+  void map(const Compute& compute, const Use& use) const {
+    constexpr int64_t kStep = kLanes<T>;
+    int64_t i = 0;
+    for (; i + (kChains * kStep) <= size; i += kChains * kStep) {
+      [&]<int... kChain>(std::integer_sequence<int, kChain...>) {
+        const decltype(compute(i, Full{})) values[] = {compute(i + (kChain * kStep), Full{})...};
+        (use(i + (kChain * kStep), values[kChain], Full{}), ...);
+      }(std::make_integer_sequence<int, kChains>{});
+    }
+    for (; i < size; i += kStep) {
+      const int count = static_cast<int>(min(kStep, size - i));
+      use(i, compute(i, count), count);
+    }
+  }
+
   // Lane by lane. Past `count`, `f` must give the identity.
   template <typename R, typename Combine, typename F>
   [[nodiscard]] R fold(R identity, const Combine& combine, const F& f) const {
@@ -137,6 +158,22 @@ struct Row {
     const R total =
         fold_blocks(whole, kLanes<T>, identity, combine, [&](int64_t i) { return f(i, Full{}); });
     return whole < size ? combine(total, f(whole, static_cast<int>(size - whole))) : total;
+  }
+
+  // The sum of `compute`, whose values `use` also gets, as in `map`.
+  template <typename Compute, typename Use>
+  [[nodiscard]] Vec<T> map_sum(const Compute& compute, const Use& use) const {
+    constexpr int64_t kSpan = 32 * kLanes<T>;
+    return fold_blocks(size, kSpan, Vec<T>{}, kPlus, [&](int64_t first) {
+      Vec<T> sum{};
+      Row{min(kSpan, size - first)}.map(
+          [&](int64_t i, auto count) { return compute(first + i, count); },
+          [&](int64_t i, Vec<T> value, auto count) {
+            use(first + i, value, count);
+            sum += fill_after<T>(value, count, 0);
+          });
+      return sum;
+    });
   }
 
   // From the result of `fold` to the result of the whole row, in every lane.
@@ -166,9 +203,23 @@ struct Columns {
     }
   }
 
+  template <typename Compute, typename Use>
+  void map(const Compute& compute, const Use& use) const {
+    for_each([&](int64_t i, Count lanes) { use(i, compute(i, lanes), lanes); });
+  }
+
   template <typename R, typename Combine, typename F>
   [[nodiscard]] R fold(R identity, const Combine& combine, const F& f) const {
     return fold_blocks(size, 1, identity, combine, [&](int64_t i) { return f(i, count); });
+  }
+
+  template <typename Compute, typename Use>
+  [[nodiscard]] Vec<T> map_sum(const Compute& compute, const Use& use) const {
+    return fold(Vec<T>{}, kPlus, [&](int64_t i, Count lanes) {
+      const Vec<T> value = compute(i, lanes);
+      use(i, value, lanes);
+      return value;
+    });
   }
 
   static Vec<T> finish_sum(Vec<T> lanes) { return lanes; }
@@ -186,7 +237,7 @@ struct Columns {
 // The sum or maximum of `f(index, count)` along a Row or down Columns.
 template <typename T, typename Line, typename F>
 Vec<T> sum_of(const Line& line, const F& f) {
-  return line.finish_sum(line.fold(Vec<T>{}, [](auto a, auto b) { return a + b; }, f));
+  return line.finish_sum(line.fold(Vec<T>{}, kPlus, f));
 }
 
 template <typename T>

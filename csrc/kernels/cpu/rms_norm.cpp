@@ -37,7 +37,8 @@ A inverse_rms(A sum_of_squares, const RmsNormInputs& in) {
 template <typename T>
 void forward_row(const RmsNormArgs& args, const Acc<T>* weight, int64_t index) {
   const Row<T> row{args.in.cols};
-  const T* x = row_of<T>(args.in.x, index);
+  const T* const given_x = row_of<T>(args.in.x, index);
+  const T* x = given_x;
   if (args.residual.data != nullptr) {
     const T* residual = row_of<T>(args.residual, index);
     T* sum = row_of<T>(args.sum, index);
@@ -59,6 +60,7 @@ void forward_row(const RmsNormArgs& args, const Acc<T>* weight, int64_t index) {
   const Acc<T> scale = inverse_rms(squares, args.in);
   T* out = row_of<T>(args.out, index);
   row.for_each([&](int64_t i, auto count) {
+    prefetch(given_x + i, args.in.x.stride);
     store(out + i, load(x + i, count) * scale * load(weight + i, count), count);
   });
 }
@@ -96,6 +98,8 @@ void backward_row(const RmsNormBackwardArgs& args, const Acc<T>* weight, int64_t
   const T* grad_sum = args.grad_sum.data == nullptr ? nullptr : row_of<T>(args.grad_sum, index);
   T* grad_x = row_of<T>(args.grad_x, index);
   row.for_each([&](int64_t i, auto count) {
+    prefetch(x + i, args.in.x.stride);
+    prefetch(grads + i, args.grad.stride);
     const Vec<T> normed = load(x + i, count) * scale;
     const Vec<T> grad = load(grads + i, count);
     const Vec<T> own = ((grad * load(weight + i, count)) - (normed * projection)) * scale;

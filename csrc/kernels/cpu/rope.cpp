@@ -16,6 +16,8 @@ void rotate_halves(const RopeArgs& args, const T* x, const W* cos, const W* sin,
   const W* second_sin = sin + (args.transposed ? 0 : second);
   const Acc<T> sign = args.transposed ? -1 : 1;
   Row<T>{half}.for_each([&](int64_t i, auto count) {
+    prefetch(x + (2 * i), kAhead);
+    prefetch(out + (2 * i), kAhead);
     const Vec<T> a = load(x + i, count);
     const Vec<T> b = load(x + half + i, count);
     const Vec<T> into_a = b * sign * load(first_sin + i, count);
@@ -31,14 +33,12 @@ void rotate_neighbours(const RopeArgs& args, const T* x, const W* cos, const W* 
   const bool transposed = args.transposed;
   const auto swap_pairs = [](Vec<T> v) { return from_lanes<T>([&](int i) { return v[i ^ 1]; }); };
   const auto entries = [&](const W* table, int64_t at, auto count) {
-    if (full_tables) {
-      return load(table + at, count);
-    }
-    const Vec<T> v = load(table + (at / 2), lanes_in<T>(count) / 2);
-    return from_lanes<T>([&](int i) { return v[i / 2]; });
+    return full_tables ? load(table + at, count) : load_doubled(table + (at / 2), count);
   };
   const Vec<T> signs = from_lanes<T>([](int i) { return static_cast<Acc<T>>((i % 2 * 2) - 1); });
   Row<T>{args.extents.sizes[0]}.for_each([&](int64_t i, auto count) {
+    prefetch(x + i, kAhead);
+    prefetch(out + i, kAhead);
     const Vec<T> value = load(x + i, count);
     const Vec<T> sines = entries(sin, i, count) * signs;
     const Vec<T> turned = transposed ? swap_pairs(value * sines) : swap_pairs(value) * sines;

@@ -69,15 +69,6 @@ Vec<T> splat(Acc<T> value) {
   return value - Vec<T>{};
 }
 
-template <typename T, typename Count>
-int lanes_in(Count count) {
-  if constexpr (std::is_same_v<Count, Full>) {
-    return kLanes<T>;
-  } else {
-    return count;
-  }
-}
-
 // The vector of `f(lane)`. Compilers make one shuffle of lanes picked from another vector.
 template <typename T, typename F>
 Vec<T> from_lanes(const F& f) {
@@ -97,6 +88,36 @@ V min(V a, V b) {
   return a < b ? a : b;
 }
 
+#if defined(CPU_CAPABILITY_AVX512)
+inline Floats max(Floats a, Floats b) {
+  return _mm512_maskz_max_ps(0xffff, a, b);
+}
+
+inline Floats min(Floats a, Floats b) {
+  return _mm512_maskz_min_ps(0xffff, a, b);
+}
+#elif defined(CPU_CAPABILITY_AVX2)
+// Beside a constant, GCC makes a comparison and a blend of the forms above.
+inline Floats max(Floats a, Floats b) {
+  return _mm256_max_ps(a, b);
+}
+
+inline Floats min(Floats a, Floats b) {
+  return _mm256_min_ps(a, b);
+}
+#endif
+
+// A distance in elements that covers the latency of memory.
+inline constexpr std::int64_t kAhead = 512;
+
+// Asks for the memory `ahead` elements after `at`, which need not exist. A pass over a row that is
+// in the cache does this for the next row, or the memory would idle meanwhile.
+template <typename T>
+void prefetch(const T* at, std::int64_t ahead) {
+  const auto address = reinterpret_cast<std::uintptr_t>(at) + (ahead * sizeof(T));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 namespace detail {
 
 // Memory to register and back. Lanes past `bytes` are read as zero and are not written.
@@ -108,6 +129,20 @@ V read(const void* from, int bytes) {
     return bit_cast<V>(_mm512_maskz_loadu_epi8(mask, from));
   } else {
     return bit_cast<V>(_mm256_maskz_loadu_epi8(static_cast<__mmask32>(mask), from));
+  }
+#elif defined(CPU_CAPABILITY_AVX2)
+  const __m256i words =
+      _mm256_cmpgt_epi32(_mm256_set1_epi32(bytes / 4), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+  if constexpr (sizeof(V) == 32) {
+    return bit_cast<V>(_mm256_maskload_epi32(static_cast<const int*>(from), words));
+  } else {
+    // The masks cover pairs of 16-bit elements, so the last one is read by itself.
+    const auto pairs = bit_cast<V>(
+        _mm_maskload_epi32(static_cast<const int*>(from), _mm256_castsi256_si128(words)));
+    std::uint16_t last = 0;
+    std::memcpy(&last, static_cast<const char*>(from) + bytes - 2, 2);
+    return V{0, 1, 2, 3, 4, 5, 6, 7} == static_cast<std::uint16_t>((bytes / 2) - 1) ? V{} + last
+                                                                                    : pairs;
   }
 #else
   V value{};
@@ -216,6 +251,30 @@ Vec<T> load(const T* from, Count count) {
   } else {
     raw = detail::read<decltype(raw)>(from, count * sizeof(T));
   }
+  if constexpr (sizeof(T) == 2) {
+    return detail::widen(raw, T{});
+  } else {
+    return raw;
+  }
+}
+
+// Fills `count` lanes with half as many elements, each of them twice.
+template <typename T>
+Vec<T> load_doubled(const T* from, int count) {
+  const Vec<T> single = load(from, count / 2);
+  return from_lanes<T>([&](int i) { return single[i / 2]; });
+}
+
+template <typename T>
+Vec<T> load_doubled(const T* from, Full /*count*/) {
+  using Element = std::conditional_t<sizeof(T) == 2, std::uint16_t, T>;
+  // NOLINTNEXTLINE(modernize-use-using): GCC ignores a dependent size in an alias.
+  typedef Element Half __attribute__((vector_size(sizeof(T) * kLanes<T> / 2)));
+  Half half;
+  std::memcpy(&half, from, sizeof(half));
+  const auto raw = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return std::conditional_t<sizeof(T) == 2, Bits16, Vec<T>>{half[kLane / 2]...};
+  }(std::make_integer_sequence<int, kLanes<T>>{});
   if constexpr (sizeof(T) == 2) {
     return detail::widen(raw, T{});
   } else {

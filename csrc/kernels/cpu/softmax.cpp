@@ -67,6 +67,7 @@ Vec<T> log_of(const Columns<T, Count>& /*line*/, Vec<T> total) {
 template <typename T, typename Out, typename Line>
 void whole_softmax(const Line line, const T* x, Out* out, Acc<T>* exps) {
   const auto keep = [&](int64_t i, Vec<T> value, auto count) {
+    prefetch(out, line.at(i + line.size));
     store(exps + line.packed_at(i), value, count);
   };
   const Vec<T> scale = 1 / line_statistics(line, x, keep).total;
@@ -90,12 +91,19 @@ void one_line(const SoftmaxArgs& args, const Line line, int64_t outer, int64_t c
     return;
   }
   Out* out = row_of<Out>(args.out, outer) + col;
-  const bool log = args.kind.log;
-  const Vec<T> norm = log ? log_of(line, known.total) : 1 / known.total;
-  line.for_each([&](int64_t i, auto count) {
-    const Vec<T> shifted = load(x + line.at(i), count) - known.peak;
-    store(out + line.at(i), log ? shifted - norm : exp<T>(shifted) * norm, count);
-  });
+  const auto shifted = [&](int64_t i, auto count) {
+    return load(x + line.at(i), count) - known.peak;
+  };
+  if (args.kind.log) {
+    const Vec<T> norm = log_of(line, known.total);
+    line.for_each(
+        [&](int64_t i, auto count) { store(out + line.at(i), shifted(i, count) - norm, count); });
+    return;
+  }
+  const Vec<T> scale = 1 / known.total;
+  line.map(
+      [&](int64_t i, auto count) { return exp<T>(shifted(i, count)); },
+      [&](int64_t i, Vec<T> value, auto count) { store(out + line.at(i), value * scale, count); });
 }
 
 template <typename T, typename Out, typename Line>
@@ -115,10 +123,20 @@ void one_line(const SoftmaxBackwardArgs& args, const Line line, int64_t outer, i
     return;
   }
   T* grad_x = row_of<T>(args.grad_x, outer) + col;
+  const auto grad = [&](int64_t i, auto count) {
+    prefetch(grads, line.at(i + line.size));
+    prefetch(outs, line.at(i + line.size));
+    return load(grads + line.at(i), count);
+  };
+  if (log) {
+    line.map([&](int64_t i, auto count) { return exp<T>(load(outs + line.at(i), count)); },
+             [&](int64_t i, Vec<T> share, auto count) {
+               store(grad_x + line.at(i), grad(i, count) - (share * sum), count);
+             });
+    return;
+  }
   line.for_each([&](int64_t i, auto count) {
-    const Vec<T> grad = load(grads + line.at(i), count);
-    const Vec<T> out = load(outs + line.at(i), count);
-    store(grad_x + line.at(i), log ? grad - (exp<T>(out) * sum) : out * (grad - sum), count);
+    store(grad_x + line.at(i), load(outs + line.at(i), count) * (grad(i, count) - sum), count);
   });
 }
 

@@ -8,14 +8,19 @@ namespace dtensor_rules::kernels {
 namespace CPU_CAPABILITY {
 namespace {
 
+template <typename T, typename Use>
+void for_each_sigmoid(const T* x, int64_t length, const Use& use) {
+  Row<T>{length}.map([&](int64_t i, auto count) { return 1 / (1 + exp<T>(-load(x + i, count))); },
+                     use);
+}
+
 template <typename T>
 void segment(const SwigluArgs& args, int64_t row, int64_t col, int64_t length) {
   const T* gates = row_of<T>(args.in.gate, row) + col;
   const T* ups = row_of<T>(args.in.up, row) + col;
   T* out = row_of<T>(args.out, row) + col;
-  Row<T>{length}.for_each([&](int64_t i, auto count) {
-    const Vec<T> gate = load(gates + i, count);
-    store(out + i, gate / (1 + exp<T>(-gate)) * load(ups + i, count), count);
+  for_each_sigmoid(gates, length, [&](int64_t i, Vec<T> sigmoid, auto count) {
+    store(out + i, load(gates + i, count) * sigmoid * load(ups + i, count), count);
   });
 }
 
@@ -26,10 +31,9 @@ void segment(const SwigluBackwardArgs& args, int64_t row, int64_t col, int64_t l
   const T* grads = row_of<T>(args.grad, row) + col;
   T* grad_gate = row_of<T>(args.grad_gate, row) + col;
   T* grad_up = row_of<T>(args.grad_up, row) + col;
-  Row<T>{length}.for_each([&](int64_t i, auto count) {
+  for_each_sigmoid(gates, length, [&](int64_t i, Vec<T> sigmoid, auto count) {
     const Vec<T> gate = load(gates + i, count);
     const Vec<T> grad = load(grads + i, count);
-    const Vec<T> sigmoid = 1 / (1 + exp<T>(-gate));
     const Vec<T> slope = sigmoid * (1 + (gate * (1 - sigmoid)));
     store(grad_gate + i, grad * load(ups + i, count) * slope, count);
     store(grad_up + i, grad * (gate * sigmoid), count);
