@@ -37,7 +37,7 @@ class Station:
         self.shape = shape
         self.layout = layout
         self.divided = divided
-        self._arrival: tuple[object, list[_C.Move]] = (self, [])
+        self._arrival: tuple[object, list[_C.Move]] = (object(), [])
         self._spec: tuple[object, Spec] | None = None
 
     @functools.cached_property
