@@ -37,11 +37,11 @@ def example(size: Any) -> int | None:
     return int(size.node.hint) if size.node.has_hint() else None
 
 
-def at_least_one(size: Any) -> Any:
+def at_least_one(size: int) -> int:
     return (size or 1) if isinstance(size, int) else torch.sym_max(size, 1)
 
 
-def ratio(share: Any, total: Any) -> Any:
+def ratio(share: int, total: int) -> float:
     """Where an empty dim is averaged over, each rank's mean is NaN already."""
     return share / at_least_one(total)
 

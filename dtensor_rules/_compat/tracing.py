@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
@@ -15,10 +15,16 @@ __all__ = ["tree_leaves"]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_frames = torch._C._dynamo.eval_frame
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def _skip_frames(function: Any, below: Any) -> None:
+    strategy = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, below)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
 
 
 def hidden_from_dynamo(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -35,17 +41,13 @@ def hidden_from_dynamo(function: Callable[_P, _R]) -> Callable[_P, _R]:
         finally:
             set_eval_frame(prior)
 
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(hidden.__code__, skip)
+    _skip_frames(hidden, _frames._FrameAction.DEFAULT)
     return hidden
 
 
 def never_compiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """The same at no cost per call, for a short function. It holds for all that share its code."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(function.__code__, skip)
+    _skip_frames(function, _frames._FrameAction.SKIP)
     return function
 
 

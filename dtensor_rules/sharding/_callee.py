@@ -12,7 +12,7 @@ from dtensor_rules._errors import RuleError, ShardingError
 from dtensor_rules.sharding import _compile_cache, _observers
 from dtensor_rules.sharding._checked_rule import RuleSource, keyed_by
 from dtensor_rules.sharding._explanation import Explanation
-from dtensor_rules.sharding._operands import Args, Kwargs
+from dtensor_rules.sharding._operands import Args, Kwargs, by_key
 from dtensor_rules.sharding._route import Route, Shards
 from dtensor_rules.sharding._rule import RuleLike
 from dtensor_rules.sharding._shard import ShardContext
@@ -39,7 +39,7 @@ class Callee:
     """Subclasses supply `execute` and `finish_direct`."""
 
     above_autograd = False
-    route_type = Route
+    route_type: Callable[..., Route] = Route
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Callee:
 
     def takes_dtensors(self, args: Args, kwargs: Kwargs) -> bool:
         found = False
-        for key, value in (*enumerate(args), *kwargs.items()):
+        for key, value in by_key(args, kwargs):
             for item in value if isinstance(value, list | tuple) else (value,):
                 found = found or isinstance(item, DTensor)
                 if isinstance(item, _CONTAINERS) and any(

@@ -3,8 +3,6 @@
 A cut chunks a dim into pieces, as torch.chunk does, and each piece over the ranks.
 """
 
-from collections.abc import Sequence
-
 import torch
 
 from dtensor_rules import _C
@@ -43,7 +41,9 @@ def _chunk(whole: torch.Tensor, dim: int, ranks: int, rank: int) -> torch.Tensor
 def take(whole: torch.Tensor, cut: _C.Cut, ranks: int, rank: int) -> torch.Tensor:
     dim, length = cut.dim, whole.shape[cut.dim]
     if _is_even(length, cut, ranks):
-        grid = whole.unflatten(dim, (cut.pieces, ranks, length // (cut.pieces * ranks)))
+        grid: torch.Tensor = whole.unflatten(
+            dim, (cut.pieces, ranks, length // (cut.pieces * ranks))
+        )
         return grid.select(dim + 1, rank).flatten(dim, dim + 1)
     if cut.pieces == 1:
         return _chunk(whole, dim, ranks, rank)
@@ -76,7 +76,9 @@ def stack_parts(whole: torch.Tensor, cut: _C.Cut, ranks: int) -> torch.Tensor:
     """The padded parts of all ranks, along a new first dim."""
     dim, length = cut.dim, whole.shape[cut.dim]
     if _is_even(length, cut, ranks):
-        grid = whole.unflatten(dim, (cut.pieces, ranks, length // (cut.pieces * ranks)))
+        grid: torch.Tensor = whole.unflatten(
+            dim, (cut.pieces, ranks, length // (cut.pieces * ranks))
+        )
         return grid.movedim(dim + 1, 0).flatten(dim + 1, dim + 2)
     return torch.stack([pad(take(whole, cut, ranks, r), length, cut, ranks) for r in range(ranks)])
 
@@ -85,9 +87,11 @@ def join(stacked: torch.Tensor, length: int, cut: _C.Cut) -> torch.Tensor:
     """The inverse of `stack_parts`."""
     dim, ranks = cut.dim, stacked.shape[0]
     if _is_even(length, cut, ranks):
-        grid = stacked.unflatten(dim + 1, (cut.pieces, length // (cut.pieces * ranks)))
+        grid: torch.Tensor = stacked.unflatten(
+            dim + 1, (cut.pieces, length // (cut.pieces * ranks))
+        )
         return grid.movedim(0, dim + 1).flatten(dim, dim + 2)
-    parts: Sequence[torch.Tensor] = stacked.unbind(0)
+    parts = stacked.unbind(0)
     if cut.pieces == 1:
         return torch.cat(parts, dim).narrow(dim, 0, length)
     runs, starts = [], [0] * ranks

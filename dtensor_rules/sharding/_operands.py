@@ -38,9 +38,13 @@ class Operand:
         return self.name if self.index == NOT_IN_LIST else f"{self.name}[{self.index}]"
 
 
+def by_key(args: Args, kwargs: Kwargs) -> list[tuple[int | str, Any]]:
+    return [*enumerate(args), *kwargs.items()]
+
+
 def find(args: Args, kwargs: Kwargs, kind: type) -> Iterator[tuple[Seat, int, Any]]:
     """The values of this kind, each with its seat and the length of its list, in C++'s order."""
-    for key, value in (*enumerate(args), *kwargs.items()):
+    for key, value in by_key(args, kwargs):
         if isinstance(value, kind):
             yield (key, NOT_IN_LIST), 0, value
         elif isinstance(value, list | tuple):

@@ -66,7 +66,7 @@ def _survey(token: str, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         offset = argument.role == "offset"
         change = (share.offset, 0) if offset else (0, share.size - share.local_size)
         changes[argument.parameter.name] = change
-    names = map(route.signature.name_of, (*range(len(args)), *kwargs))
+    names = [route.signature.name_of(key) for key, _ in _operands.by_key(args, kwargs)]
     way = _INLINE
     if route.runs_collective or not route.ranks.inside:
         way = _WHOLE
@@ -78,7 +78,7 @@ def _survey(token: str, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
 @_stage
 def _whole(token: str, args: Args, kwargs: Kwargs, as_op: bool) -> Any:
     callee = by_token[token]
-    for key, value in (*enumerate(args), *kwargs.items()):
+    for key, value in _operands.by_key(args, kwargs):
         if any(map(_is_opaque, tree_leaves(value))):
             raise ShardingError(
                 f"{callee.name}: a compiled graph cannot hold {callee.signature.name_of(key)}. "
