@@ -24,11 +24,12 @@ activate := PATH="$$(cd $(VENV) && pwd)/bin:$$PATH"
 cpp_files = $(shell find $(wildcard csrc tests examples benchmarks dtensor_rules/include) \
 	-name build -prune -o -type f \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 
+.PHONY: test-torch-scatter
 .PHONY: help demo test test-install lint format fuzz bench gpu-check build compile venv tools clean
 .NOTPARALLEL:
 
 help: ## list the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "make %-14s%s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "make %-20s%s\n", $$1, $$2}'
 
 demo: build ## train a small Llama for a minute, on all GPUs or on 2 CPU ranks
 	ranks=$$(PYTHONPATH=examples $(python) -c 'import common.job as j; print(j.usable_gpus() or 2)') && \
@@ -41,6 +42,10 @@ test: build $(VENV)/.test ## run the tests
 
 test-install: build $(VENV)/.install-test ## install in four ways, and train outside the checkout
 	$(activate) $(python) -m pytest tests/install $(ARGS)
+
+test-torch-scatter: build $(VENV)/.test ## compile torch_scatter (slow), and test its repaired ops
+	$(activate) $(install) --no-build-isolation torch-scatter==2.1.2
+	$(activate) $(python) -m pytest tests/contrib/test_torch_scatter.py $(ARGS)
 
 lint: build $(VENV)/.lint ## run ruff, mypy, clang-format and clang-tidy
 	$(python) -m ruff check

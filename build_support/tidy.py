@@ -40,6 +40,8 @@ def _units(sources: list[Path]) -> list[Unit]:
 
     units = []
     for index, source in enumerate(sources):
+        if source.suffix == ".cu" and source.is_relative_to("examples"):
+            continue  # a launch with <<< >>> is not C++
         if source.suffix == ".cu" or source.is_relative_to(_EMULATION):
             units.append(Unit(source, emulated))
         elif variants := built[source]:

@@ -3,6 +3,16 @@
 from dtensor_rules import _C, nn, ops  # noqa: F401  (_C defines the ops)
 from dtensor_rules._errors import LoadError, RuleError, RuleViolation, ShardingError
 from dtensor_rules.checking import Coverage, infer, verify
+from dtensor_rules.doctor import (
+    Finding,
+    diagnose,
+    get_include,
+    intercept,
+    load_library,
+    register_effect,
+    repair,
+    trace,
+)
 from dtensor_rules.sharding import (
     Explanation,
     Rule,
@@ -17,19 +27,27 @@ from dtensor_rules.sharding import (
 __all__ = [
     "Coverage",
     "Explanation",
+    "Finding",
     "LoadError",
     "Rule",
     "RuleError",
     "RuleViolation",
     "ShardContext",
     "ShardingError",
+    "diagnose",
     "explain",
+    "get_include",
     "infer",
+    "intercept",
+    "load_library",
     "nn",
     "ops",
     "register",
+    "register_effect",
+    "repair",
     "rules",
     "strict",
+    "trace",
     "verify",
     "wrap",
 ]

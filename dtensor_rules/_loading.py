@@ -6,9 +6,8 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-import torch
-
 from dtensor_rules._errors import LoadError
+from dtensor_rules.doctor import load_library
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +48,6 @@ def import_module(name: str) -> ModuleType:
 
 def load(options: argparse.Namespace) -> None:
     for path in options.library:
-        torch.ops.load_library(path)
+        load_library(path)
     for name in options.modules:
         import_module(name)

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from dtensor_rules._errors import LoadError, RuleError, ShardingError
 from dtensor_rules.checking import _command as _checking
+from dtensor_rules.doctor import _command as _doctor
 from dtensor_rules.sharding import _command as _sharding
 
 # Each has add_commands(subparsers), whose parsers set `run`: options -> exit status.
 _COMMAND_MODULES = [
     _checking,
+    _doctor,
     _sharding,
 ]
 

@@ -8,4 +8,5 @@ PYBIND11_MODULE(_C, m) {
 #endif
   dtensor_rules::bind_rules(m);
   dtensor_rules::bind_calls(m);
+  dtensor_rules::bind_dispatch(m);
 }

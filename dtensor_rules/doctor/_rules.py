@@ -1,0 +1,103 @@
+"""Where the doctor meets the registry of sharding rules."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch.distributed.tensor import DTensor
+
+from dtensor_rules import _C
+from dtensor_rules._compat import dispatcher, operators, tracing
+from dtensor_rules._compat.dispatcher import Kernel, OpOverload, pytree
+from dtensor_rules._errors import RuleError
+from dtensor_rules.doctor._calls import map_tensors, tensors_in
+from dtensor_rules.sharding import Explanation, _compile_cache, register, rules, wrap
+from dtensor_rules.sharding._observers import forbid, is_strict, observe
+from dtensor_rules.sharding._registry import callee_of
+
+# By op: why the rule that an extension wrote beside the schema was refused.
+refused: dict[str, str] = {}
+
+
+def rule_of(op: OpOverload) -> object | None:
+    return rules().get(op.name())
+
+
+def takes_dtensors(op: OpOverload) -> bool:
+    return rule_of(op) is not None or dispatcher.has_dtensor_strategy(op)
+
+
+def on_shards(op: OpOverload) -> Kernel:
+    """The op under its rule, but applied above autograd."""
+    return _wrapped(op, callee_of(op))
+
+
+@functools.lru_cache(maxsize=256)
+def _wrapped(op: OpOverload, callee: Any) -> Kernel:
+    return wrap(op, callee.source.given, collective=callee.collective)
+
+
+def replicate_by_default(op: OpOverload) -> None:
+    """Until it gets a rule, the op runs on whole tensors."""
+    if not takes_dtensors(op):
+        operators.set_dtensor_entry(op, _run_whole)
+
+
+@tracing.hidden_from_dynamo
+def _run_whole(_cls: type, op: OpOverload, _types: Any, args: Any, kwargs: Any) -> Any:
+    sharded = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, DTensor)]
+    if is_strict() and not all(p.is_replicate() for t in sharded for p in t.placements):
+        forbid(f"{op.name()} has no rule, so its arguments are gathered")
+    mesh = sharded[0].device_mesh
+    if mesh.get_coordinate() is None and not dispatcher.schema_of(op).returns:
+        return None
+    args, kwargs = pytree.tree_map_only(DTensor, DTensor.full_tensor, (args, kwargs or {}))
+    return map_tensors(lambda result: DTensor.from_local(result, mesh), op(*args, **kwargs))
+
+
+def op_changed(op: OpOverload, fake: Kernel | None = None) -> None:
+    """Drops the plans and the compiled graphs, those on disk too, that knew the op as it was."""
+    schema = dispatcher.schema_of(op)
+    if rule_of(op) is not None:
+        callee = callee_of(op)
+        with contextlib.suppress(RuleError):  # the op may be a catch-all again
+            register(op, callee.source.given, collective=callee.collective)
+    whole = dispatcher.has_kernel(op, dispatcher.ALL_BACKENDS)
+    state = f"{schema} {dispatcher.has_effect(op)} {whole}"
+    _compile_cache.note_rule(f"the registration of {op.name()}", state, fake)
+    tracing.forget_compiled_graphs()
+
+
+def take_declared() -> None:
+    """Registers the rules that extensions wrote with dtensor_rules/library.h.
+
+    It runs between any two bytecodes after a library has loaded, so it must not raise.
+    """
+    for op, rule, source in _C.take_declared_rules():
+        try:
+            register(op, rule.decode(errors="replace"))
+            refused.pop(op, None)
+        except RuleError as error:
+            refused[op] = f"{error}\nThe rule is {source.decode(errors='replace')}."
+            with contextlib.suppress(Warning):  # warnings may be errors
+                warnings.warn(refused[op], RuntimeWarning, stacklevel=1)
+
+
+def watch_declared() -> None:
+    _C.watch_declared_rules(take_declared)
+    take_declared()
+
+
+@contextlib.contextmanager
+def noting_plans() -> Iterator[None]:
+    def note(plan: Explanation) -> None:
+        choices = "; ".join(f"mesh dim {name} {choice}" for name, choice in plan.choices.items())
+        _C.note_in_trace("plan", f"{plan.rule} ({choices})", "")
+        for step in plan.collectives:
+            what = f"{step.kind} of {step.tensor} on mesh dim {step.mesh_dim}, {step.bytes} B"
+            _C.note_in_trace("collective", what, step.why)
+
+    with observe(note):
+        yield

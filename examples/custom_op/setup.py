@@ -1,0 +1,23 @@
+"""Builds the CUDA kernels too where there is a GPU, or FORCE_CUDA=1."""
+
+import os
+
+import torch
+from setuptools import setup
+from torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension
+
+import dtensor_rules
+
+with_cuda = torch.cuda.is_available() or os.environ.get("FORCE_CUDA") == "1"
+extension = (CUDAExtension if with_cuda else CppExtension)(
+    "custom_op._ops",
+    ["csrc/bias_silu.cpp", *(["csrc/bias_silu_cuda.cu"] if with_cuda else [])],
+    include_dirs=[dtensor_rules.get_include()],
+    extra_compile_args={"cxx": ["-std=c++20", "-O2", "-g0"], "nvcc": ["-std=c++20", "-O2"]},
+    define_macros=[("WITH_CUDA", None)] if with_cuda else [],
+)
+
+setup(
+    ext_modules=[extension],
+    cmdclass={"build_ext": BuildExtension.with_options(no_python_abi_suffix=True)},
+)
