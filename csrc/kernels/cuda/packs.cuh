@@ -97,9 +97,12 @@ __device__ __forceinline__ Packed<T, N> pack_lanes(const F& f) {
 
 template <typename T, int N>
 __device__ __forceinline__ void store_packed(T* to, const Packed<T, N>& pack) {
-  using Pack = Packed<T, N>;
-  for_lanes<Pack::kWords>(
-      [&](int i) { reinterpret_cast<typename Pack::Word*>(to)[i] = pack.words[i]; });
+  if constexpr (N == 1) {
+    *to = pack.words[0];
+  } else {
+    for_lanes<Packed<T, N>::kWords>(
+        [&](int i) { store_global(reinterpret_cast<Bytes16*>(to) + i, pack.words[i]); });
+  }
 }
 
 template <int N, typename T, typename F>

@@ -51,6 +51,11 @@ __device__ __forceinline__ T* shared_memory() {
   return reinterpret_cast<T*>(shared);
 }
 
+// The compiler sometimes cuts a plain assignment into narrower stores.
+__device__ __forceinline__ void store_global(Bytes16* to, Bytes16 value) {
+  __stwb(to, value);
+}
+
 __device__ __forceinline__ void assert_target_in_range(bool in_range) {
   assert(in_range && "dtensor_rules: a target of the loss is neither a class nor ignore_index");
 }

@@ -58,6 +58,10 @@ T* shared_memory() {
   return static_cast<T*>(emulation::shared_memory());
 }
 
+inline void store_global(Bytes16* to, Bytes16 value) {
+  *to = value;
+}
+
 inline void assert_target_in_range(bool in_range) {
   emulation::failed_assertions += in_range ? 0 : 1;
 }
