@@ -33,7 +33,7 @@ class Bench:
         return self.given.sample
 
     def options(self) -> Options:
-        return Options(self.target.model, self.sample, self.given.mutated, self.given.wanted)
+        return Options(self.target.model, self.sample, self.given.counted, self.given.wanted)
 
     def with_draft(self, draft: Draft) -> "Bench":
         return replace(self, target=self.target.with_rule(str(draft)))
@@ -70,13 +70,23 @@ class Bench:
         return attempt(self.simulator, self.target, failure.trial, self.given) or failure
 
     def passes(self, choice: str | None = None) -> bool:
-        """Whether a choice is open and right on meshes of one dim. Without one, whether all are."""
+        """Whether a choice is open and right on meshes of one dim.
+
+        Without one, whether each is right on its largest small mesh, for the best sample.
+        """
         try:
             options = self.options()
         except (RuleError, ShardingError):
             return False
-        trials = options.along(choice) if choice else [options.replicated(), *options.singles()]
-        return bool(trials) and self.first_failure(trials) is None
+        if choice:
+            trials = options.along(choice)
+            return bool(trials) and self.first_failure(trials) is None
+        by_choice: dict[object, Trial] = {}
+        for trial in options.singles():
+            if trial.mesh <= (3,) or trial.choices not in by_choice:
+                by_choice[trial.choices] = trial
+        quick = self.with_references([most_telling(self.references)])
+        return quick.first_failure([*by_choice.values()] or [options.replicated()]) is None
 
 
 @contextlib.contextmanager

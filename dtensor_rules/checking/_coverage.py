@@ -89,6 +89,9 @@ def _gaps(bench: Bench, options: Options, trials: Sequence[Trial]) -> Iterator[s
     for parameter, value in sample.values():
         if value is None and (parameter.name in named or parameter.kind in ("tensor", "tensors")):
             yield f"{parameter.name} is None in the sample"
+    numbers = any(not isinstance(v, torch.Tensor | None) for v in bench.given.outcome.values())
+    if numbers and bench.target.op is None and "same" not in rule.combines:
+        yield "any split at all: the function returns a number, so everything is gathered"
     if callable(bench.target.rule):
         yield "the other rules that the rule function may return"
     if len(bench.references) == 1 and not bench.fixed:

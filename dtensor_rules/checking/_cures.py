@@ -103,6 +103,8 @@ def cure(bench: Bench, failure: Failure) -> str:
         return _for_backward(bench, failure)
     if text := _undeclared_write(bench, failure):
         return text
+    if isinstance(failure.error, ShardingError) and "does not fit" not in str(failure.error):
+        return ""  # it names its own
     choice, rule = failure.trial.choices[-1], bench.options().rule
     if not choice:
         return "The rule does not describe what the op returns." + found_by_search(bench)

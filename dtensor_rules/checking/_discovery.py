@@ -92,7 +92,8 @@ def _failure(bench: Bench) -> Failure | None:
 def _may_be_partial(bench: Bench) -> list[str]:
     """Terms of mixed sign must not reach an index, and results that never vary prove nothing."""
     sample = bench.sample
-    if constant_labels(bench.references):
+    numbers = any(not isinstance(v, torch.Tensor | None) for v in bench.given.outcome.values())
+    if numbers or constant_labels(bench.references):
         return []
     floats = any(map(is_inexact, sample.tensors))
     names = [

@@ -1,7 +1,8 @@
 """Finds a rule by experiment."""
 
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -63,12 +64,25 @@ def _caveats(bench: Bench, draft: Draft) -> list[str]:
     return caveats
 
 
+def _with_separate_results(bench: Bench) -> Bench:
+    """A function's list of unlike tensors needs a result in the rule for each, as a tuple does."""
+    outcome, call = bench.given.outcome, bench.target.call
+    listed = [v for k, v in outcome.items() if re.fullmatch(r"result 0\[\d+\]", k)]
+    ranks = {value.ndim for value in listed if torch.is_tensor(value)}
+    several = "result 1" in outcome or any(bench.sample.list_lengths)
+    if len(ranks) < 2 or several or bench.target.signature.returns is not None:
+        return bench
+    target = replace(bench.target, call=lambda *args, **kwargs: tuple(call(*args, **kwargs)))
+    return replace(bench, target=target).with_sample(bench.sample) or bench
+
+
 def inference(
     op: Any, args: Any, kwargs: Kwargs | None, fixed: str | Iterable[str], rtol: float | None
 ) -> Inference:
     target = target_of(op)
     sample = take_sample(target.signature, args, kwargs)
     with open_bench(target, sample, fixed, rtol) as bench:
+        bench = _with_separate_results(bench)
         draft, failure = discover(bench)
         if failure is not None:
             raise violation(bench.with_draft(draft), failure, search=False)

@@ -73,7 +73,7 @@ def _all_allowed(
     target: Target, reference: Reference, mesh: DeviceMesh
 ) -> Iterator[tuple[Trial, _Run]]:
     rank = _placing.coordinates(mesh.shape).index(tuple(ranks_of(mesh).coordinate))
-    options = Options(target.model, reference.sample, reference.mutated, reference.wanted)
+    options = Options(target.model, reference.sample, reference.counted, reference.wanted)
     for trial in options.on(tuple(mesh.shape)):
         yield (
             trial,

@@ -111,11 +111,11 @@ class Reference:
         tensors = list(map(_copy, sample.tensors))
         versions = list(map(version_of, tensors))
         self.outcome = perform(call, sample, tensors, wanted, mutated)
-        self.mutated.update(
-            i
-            for i, (given, used) in enumerate(zip(sample.tensors, tensors, strict=True))
-            if version_of(used) != versions[i] or not same_values(given, used.detach())
-        )
+        # `wrap` notices these writes, and not those through a pointer.
+        self.counted = {i for i, used in enumerate(tensors) if version_of(used) != versions[i]}
+        pairs = enumerate(zip(sample.tensors, tensors, strict=True))
+        changed = {i for i, (given, used) in pairs if not same_values(given, used.detach())}
+        self.mutated |= self.counted | changed
 
     def again(self, tensors: Sequence[torch.Tensor], seed: Seed = upstream) -> Outcome:
         copies = list(map(_copy, tensors))
@@ -132,7 +132,9 @@ class Reference:
         return Reference(self.call, sample, self.rtol, self.wanted, self.mutated)
 
     def with_gradients(self, wanted: Sequence[int]) -> "Reference":
-        return Reference(self.call, self.sample, self.rtol, wanted, self.mutated)
+        made = Reference(self.call, self.sample, self.rtol, wanted, self.mutated)
+        made.counted |= self.counted
+        return made
 
     def products(self) -> Outcome:
         """The outcome without the arguments that the call leaves alone."""

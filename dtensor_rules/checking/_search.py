@@ -130,6 +130,25 @@ class Search:
                 found.append((weight + 0.1 * (len(lengths) - dim != from_right), Along(dim, count)))
         return [*found, (1 if any(weight < 1 for weight, _ in found) else 0, None)]
 
+    def _group_partners(self, name: str, count: int) -> list[Weighted]:
+        found: list[Weighted] = [
+            (0.1 * dim, Along(dim))
+            for dim, length in enumerate(self._lengths[name])
+            if length and length % count == 0 and (name, dim) not in self._taken
+        ]
+        return [*found, (1 if found else 0, None)]
+
+    def _sizes(self, name: str, length: int) -> list[tuple[Parameter, int]]:
+        """The int arguments that may count the groups in a dim."""
+        return [
+            (parameter, value)
+            for parameter, value in self._sample.integers()
+            if value > 1
+            and length % value == 0
+            and parameter.name not in self._used
+            and not (DIM_NAME.fullmatch(parameter.name) and value < len(self._lengths[name]))
+        ]
+
     def _splits(self, name: str, dim: int, length: int) -> Iterator[Split]:
         others = [other for other in self._lengths if other != name]
         from_right = len(self._lengths[name]) - dim
@@ -139,11 +158,7 @@ class Search:
             integers = [
                 # A kernel that is told the global length may write beyond a part, so this is first.
                 [(0, parameter), (0.5, None)] if value == unit else [(0, None), (1, parameter)]
-                for parameter, value in self._sample.integers()
-                if value > 1
-                and unit % value == 0
-                and parameter.name not in self._used
-                and not (DIM_NAME.fullmatch(parameter.name) and value < len(self._lengths[name]))
+                for parameter, value in self._sizes(name, unit)
             ]
             partners = [self._partners(other, length, pieces, from_right) for other in others]
             for weight, picks in _likeliest_first([*partners, *integers]):
@@ -151,7 +166,18 @@ class Search:
                 sizes = tuple(filter(None, picks[len(others) :]))
                 yield weight + _PIECES[pieces], Split(tuple(d for d in dims if d[1]), sizes)
 
+        def in_groups(parameter: Parameter, count: int) -> Iterator[Weighted]:
+            partners = [self._group_partners(other, count) for other in others]
+            for weight, picks in _likeliest_first(partners):
+                dims = [(name, Along(dim)), *zip(others, picks, strict=True)]
+                yield weight + 1.2, Split(tuple(d for d in dims if d[1]), (parameter,))
+
         streams = [with_pieces(p) for p in _PIECES if length % p == 0 and length > p]
+        streams += [
+            in_groups(parameter, value)
+            for parameter, value in self._sizes(name, length)
+            if others and value < length
+        ]
         return (split for _, split in heapq.merge(*streams, key=lambda pair: pair[0]))
 
     def _possible_sizes(self, split: Split) -> list[int]:

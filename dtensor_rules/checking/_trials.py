@@ -15,7 +15,7 @@ from dtensor_rules.sharding._operands import NOT_IN_LIST, Operand
 MAX_RANKS = 16
 _SMALL_COUNTS = (2, 3, 4)
 _MAX_SINGLETONS = 8
-_MESHES = ((2, 2), (2, 3), (3, 2), (3, 3), (2, 5), (5, 2))
+_MESHES = ((2, 2), (2, 3), (3, 2), (4, 2), (3, 3), (2, 5), (5, 2))
 LINEAR = "linear "
 
 
@@ -140,8 +140,11 @@ class Options:
     def pairs(self) -> Iterator[Trial]:
         """Each two choices, and each one twice, on the smallest mesh of two dims that fits."""
         for pair in itertools.combinations_with_replacement(self.choices, 2):
-            if trial := next(filter(None, (self.trial(mesh, pair) for mesh in _MESHES)), None):
-                yield trial
+            trials = filter(None, (self.trial(mesh, pair) for mesh in _MESHES))
+            # Some sizes, such as 12, give uneven shards only when they are split twice.
+            if pair[0] == pair[1] and all(trial.even for trial in self.along(pair[0])):
+                trials = filter(None, sorted(trials, key=lambda trial: trial.even))
+            yield from itertools.islice(trials, 1)
 
     def on(self, mesh: tuple[int, ...]) -> list[Trial]:
         """Everything that the rule allows on one mesh."""

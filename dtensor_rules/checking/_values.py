@@ -95,16 +95,20 @@ class Values:
             return self._finish(i, low + (draws * (high - low + 1)).long())
         if i in self._main:
             return self._finish(i, values.flatten()[draws.flatten().argsort()].view(given.shape))
-        return self._with_ignored(i, values)
+        return self._with_ignored(i, values, draws, seed)
 
-    def _with_ignored(self, i: int, values: torch.Tensor) -> torch.Tensor:
-        """Targets of a loss, with the first third of them set to its `ignore_index`."""
+    def _with_ignored(
+        self, i: int, values: torch.Tensor, draws: torch.Tensor, seed: str
+    ) -> torch.Tensor:
+        """Targets of a loss, with some set to its `ignore_index`. A lone one favours one shard."""
         given, tensors = self.sample.tensors[i], self.sample.tensors
         ignored = [v for p, v in self.sample.integers() if p.name.startswith("ignore")]
         if not ignored or [k for k, t in enumerate(tensors) if t.dtype == torch.int64] != [i]:
             return given
         flat = values.flatten().clone()
-        flat[: (len(flat) + 2) // 3] = ignored[0]
+        if seed != "rescaled":
+            flat[:-1][draws.flatten()[:-1] < 0.3] = ignored[0]
+        flat[int((flat != ignored[0]).int().argmax())] = ignored[0]
         return self._finish(i, flat.view(given.shape))
 
     def _recipe(self, seed: str, floats: Recipe) -> Recipe:

@@ -59,7 +59,7 @@ def _about_values(bench: Bench, failure: Failure) -> str:
         return ""
     return (
         f"\nThe sample's own values pass this trial, and {used.origin} do not. If the op never "
-        f"gets such values, pass fixed= with some of {changed}."
+        f"gets such values,\npass fixed= with some of {changed}."
     )
 
 

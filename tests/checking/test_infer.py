@@ -93,6 +93,12 @@ CASES = {
         "xs[m _] -> [m _]; linear xs",
     ),
     "a mutated statistic": (ops.observe, (randn(4), randn()), "x[_], amax[] -> [_]"),
+    "ignored targets": (ops.loss, (randn(6, 4), integers(4, 6)), "logits[_ _], target[_] -> []"),
+    "unlike results in a list": (
+        lambda x: [x.exp(), x.sum(0)],
+        (randn(3, 2),),
+        "x[m n] -> [m n], sum[n]",
+    ),
     "a number": (ops.count, (randn(4),), "x[_] -> [_], []"),
     "a size that depends on data": (lambda x: x[x != 0], (randn(6),), "x[_] -> [_]"),
 }

@@ -132,6 +132,17 @@ def test_a_mutated_statistic_must_be_declared():
     assert "...[0] stays whole" in str(dr.verify(ops.observe, args, rule=rule))
 
 
+def test_a_function_that_writes_through_a_pointer_must_say_so():
+    def observe(x, amax):
+        amax.data.copy_(x.abs().amax())
+        return x * 2
+
+    args, rule = (randn(5, 3), randn()), "x[...], amax[] -> [...]"
+    with pytest.raises(dr.RuleViolation, match=r"mutates=\['amax'\]"):
+        dr.verify(dr.wrap(observe, rule), args)
+    assert "...[0] stays whole" in str(dr.verify(dr.wrap(observe, rule, mutates="amax"), args))
+
+
 def test_the_gradient_of_a_replicated_weight_is_a_sum():
     backward = op(
         "backward(Tensor grad, Tensor x, Tensor w) -> (Tensor, Tensor)",
