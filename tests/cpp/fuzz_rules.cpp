@@ -100,18 +100,12 @@ void plan_a_call(const std::shared_ptr<const Rule>& rule, Dice& dice) {
   }
 }
 
-}  // namespace
-}  // namespace dtensor_rules
-
-// NOLINTNEXTLINE(readability-identifier-naming)
-extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace dtensor_rules;
-  const std::string_view text(reinterpret_cast<const char*>(data), size);
+void try_text(std::string_view text) {
   std::shared_ptr<const Rule> rule;
   try {
     rule = std::make_shared<Rule>(parse_rule(text));
   } catch (const RuleError&) {
-    return 0;
+    return;
   }
   const std::string printed = to_string(*rule);
   if (printed.size() <= kMaxRuleBytes && to_string(parse_rule(printed)) != printed) {
@@ -122,9 +116,16 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     require_known_sizes(*rule);
     plan_a_call(rule, dice);
   } catch (const RuleError&) {
-    return 0;
+    return;
   } catch (const ShardingError&) {
-    return 0;
+    return;
   }
+}
+
+}  // namespace
+}  // namespace dtensor_rules
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  dtensor_rules::try_text({reinterpret_cast<const char*>(data), size});
   return 0;
 }
