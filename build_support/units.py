@@ -28,6 +28,7 @@ class Unit:
     source: Path
     flags: list[str]
     variant: str = ""
+    uses_torch: bool = False
 
     @property
     def is_cuda(self) -> bool:
@@ -62,10 +63,10 @@ def list_units(torch: Torch, toolkit: Toolkit | None) -> list[Unit]:
 
     units = [Unit(source, [*standalone, "-O2"]) for source in _sources("csrc/rules/*.cpp")]
     units += [
-        Unit(source, glue)
+        Unit(source, glue, uses_torch=True)
         for source in _sources("csrc/ops/*.cpp", "csrc/dispatch/*.cpp", "csrc/kernels/*.cpp")
     ]
-    units += [Unit(source, python) for source in _sources("csrc/python/*.cpp")]
+    units += [Unit(source, python, uses_torch=True) for source in _sources("csrc/python/*.cpp")]
     if toolkit:
         flags = [*COMMON_FLAGS, "-O3", "--expt-relaxed-constexpr", *toolkit.gencode]
         flags += ["-Xcompiler=-fPIC,-fvisibility=hidden", "-DDTENSOR_RULES_WITH_CUDA"]
