@@ -37,17 +37,17 @@ demo: build ## train a small Llama for a minute, on all GPUs or on 2 CPU ranks
 	$(python) -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
 		--nproc-per-node $$ranks examples/train_llama.py --seconds 60 $(ARGS)
 
-test: build $(VENV)/.test ## run the tests
+test: compile $(VENV)/.test ## run the tests
 	$(activate) $(python) -m pytest $(ARGS)
 
-test-install: build $(VENV)/.install-test ## install in four ways, and train outside the checkout
+test-install: compile $(VENV)/.install-test ## install in four ways, and train outside the checkout
 	$(activate) $(python) -m pytest tests/install $(ARGS)
 
 test-torch-scatter: build $(VENV)/.test ## compile torch_scatter (slow), and test its repaired ops
 	$(activate) $(install) --no-build-isolation torch-scatter==2.1.2
 	$(activate) $(python) -m pytest tests/contrib/test_torch_scatter.py $(ARGS)
 
-lint: build $(VENV)/.lint ## run ruff, mypy, clang-format and clang-tidy
+lint: compile $(VENV)/.lint ## run ruff, mypy, clang-format and clang-tidy
 	$(python) -m ruff check
 	$(python) -m ruff format --check
 	@$(VENV)/bin/clang-format --dry-run --Werror $(cpp_files)
@@ -76,7 +76,9 @@ compile: $(VENV)/.torch
 
 venv: $(VENV)/.torch ## make the venv, with torch and nothing built
 
-tools: build $(VENV)/.test $(VENV)/.lint ## install all that the tests and the linters need
+tools: compile ## build, and install all that the tests and the linters need at once
+	$(install_project) '.[lint,$(test_extras)]'
+	@touch $(addprefix $(VENV)/.,project test lint)
 
 clean: ## remove what was built, and keep the venvs
 	rm -rf build dist dtensor_rules/_lib
