@@ -22,6 +22,7 @@ SUITES = {
     "kernels": 0,
     "projection": 0,
     "split": 2,
+    "training": 2,
     "scaling": 0,
     "importing": 0,
 }

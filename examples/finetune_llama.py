@@ -14,7 +14,7 @@ from torch import Tensor
 
 from common import job
 from common.data import Batches, shared_text
-from common.loop import steps
+from common.loop import banner, steps
 from common.options import new_mesh, new_parser, settle_steps
 from common.progress import printable, say
 from common.trainer import Metrics, Trainer
@@ -45,11 +45,6 @@ def finetune(options: Namespace, device: torch.device) -> list[Metrics]:
 
     torch.manual_seed(options.seed)
     model = job.on_every_rank(lambda: pretrained.load(options.model, fused=not options.stock))
-    say(
-        f"{options.model}: {model.num_parameters():,} parameters, {len(tokens):,} tokens of text, "
-        f"{'aten' if options.stock else 'fused'} ops on {device.type}, "
-        f"FSDP {mesh['dp'].size()} x TP {mesh['tp'].size()}"
-    )
     parallelize(model.to(device).train(), mesh, gather_logits=options.stock)
 
     def summed_loss(inputs: Tensor, targets: Tensor) -> Tensor:
@@ -60,6 +55,7 @@ def finetune(options: Namespace, device: torch.device) -> list[Metrics]:
         return loss
 
     trainer = Trainer(model, summed_loss, options.lr, mesh["dp"])
+    say(f"{options.model}: {banner(options, trainer, batches)}")
     history = [step.metrics for step in steps(options, trainer, batches)]
     trainer.optimizer.state.clear()
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from common import job
 from common.data import Batches, shared_text
-from common.loop import steps
+from common.loop import banner, steps
 from common.options import new_mesh, new_parser, positive, settle_steps
 from common.progress import printable, say
 from common.trainer import Metrics, Trainer
@@ -84,29 +84,28 @@ def run_steps(
     return history
 
 
-def train(options: Namespace, device: torch.device) -> list[Metrics]:
-    """Runs the job on an existing process group, and returns each step's metrics."""
+def prepare(options: Namespace, device: torch.device) -> tuple[Trainer, Batches]:
+    """The sharded model in its trainer, and the text."""
     mesh = new_mesh(options, options.heads, device)
-    text = shared_text(options.data)
-    tokens = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    tokens = torch.frombuffer(bytearray(shared_text(options.data)), dtype=torch.uint8)
     batches = Batches(tokens, options.batch_size, options.seq_len, options.seed)
-
     ops = STOCK if options.stock else FUSED
     model = new_model(options, ops, device)
-    say(
-        f"{sum(p.numel() for p in model.parameters()):,} parameters, {len(text):,} bytes of text, "
-        f"{'aten' if options.stock else 'fused'} ops on {device.type}, "
-        f"FSDP {mesh['dp'].size()} x TP {mesh['tp'].size()}"
-    )
     parallelize(model, mesh, compiled=options.compile)
-    trainer = Trainer(model, model, options.lr, mesh["dp"], ops.loss_context)
+    return Trainer(model, model, options.lr, mesh["dp"], ops.loss_context), batches
+
+
+def train(options: Namespace, device: torch.device) -> list[Metrics]:
+    """Runs the job on an existing process group, and returns each step's metrics."""
+    trainer, batches = prepare(options, device)
+    say(banner(options, trainer, batches))
     history = run_steps(options, trainer, batches, device)
 
-    weights = {name: job.whole(tensor) for name, tensor in model.state_dict().items()}
+    weights = {name: job.whole(tensor) for name, tensor in trainer.model.state_dict().items()}
     if dist.get_rank() == 0:
-        sampler = new_model(options, ops, device)
+        sampler = new_model(options, STOCK if options.stock else FUSED, device)
         sampler.load_state_dict(weights)
-        prompt = os.fsencode(options.prompt or "") or text[:16]
+        prompt = os.fsencode(options.prompt or "") or bytes(batches.tokens[:16].tolist())
         say(f"sample:\n{printable(sampler.generate(prompt, options.sample_tokens))}")
     return history
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
+import torch.distributed as dist
 from torch import Tensor
 
 from common.data import Batches
@@ -20,6 +21,15 @@ class Step(NamedTuple):
     batch: Tensor
     metrics: Metrics
     last: bool
+
+
+def banner(options: Namespace, trainer: Trainer, batches: Batches) -> str:
+    parameters = list(trainer.model.parameters())
+    return (
+        f"{sum(p.numel() for p in parameters):,} parameters, {len(batches.tokens):,} tokens of "
+        f"text, {'aten' if options.stock else 'fused'} ops on {parameters[0].device.type}, "
+        f"FSDP {trainer.groups} x TP {dist.get_world_size() // trainer.groups}"
+    )
 
 
 def steps(options: Namespace, trainer: Trainer, batches: Batches, done: int = 0) -> Iterator[Step]:

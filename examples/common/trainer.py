@@ -34,17 +34,17 @@ class Trainer:
     ) -> None:
         self.model = model
         self.lr = lr
+        self.groups = dp.size() if dp else 1  # of ranks that train on the same rows
         self.optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
         self._loss, self._dp, self._context = loss, dp, context
 
     def step(self, step: int, batch: Tensor) -> Metrics:
         """Trains on this rank's rows of the global batch. Steps count from 1."""
-        ranks, rank = (self._dp.size(), self._dp.get_local_rank()) if self._dp else (1, 0)
-        rows = batch.tensor_split(ranks)[rank]
+        rows = batch.tensor_split(self.groups)[self._dp.get_local_rank() if self._dp else 0]
         with self._context():
             # Ranks may hold unequal numbers of rows, so each adds its share of the global mean.
             loss = whole(self._loss(rows[:, :-1], rows[:, 1:])) / batch[:, 1:].numel()
-            (loss * ranks).backward()  # FSDP averages gradients
+            (loss * self.groups).backward()  # FSDP averages gradients
         grad_norm = nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
 
         # The schedule ignores the total number of steps, so that a finished run can be extended.
@@ -54,7 +54,7 @@ class Trainer:
         self.optimizer.zero_grad()
 
         loss = loss.detach()
-        if self._dp and ranks > 1:
+        if self._dp and self.groups > 1:
             dist.all_reduce(loss, group=self._dp.get_group())
         metrics = Metrics(loss.item(), whole(grad_norm).item())
         if not all(map(math.isfinite, metrics)):
