@@ -1,5 +1,6 @@
 """The part of sharding that does not depend on the model."""
 
+import warnings
 from collections.abc import Iterable
 from functools import partial
 
@@ -15,6 +16,8 @@ def _place_like(parameter: DTensor, grad: DTensor) -> Tensor:
 
 def shard_data_parallel(model: nn.Module, blocks: Iterable[nn.Module], dp: DeviceMesh) -> None:
     if dp.size() > 1:
+        # A Linear's result is a view, which is harmless as no model here writes in place.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         for module in [*blocks, model]:
             fully_shard(module, mesh=dp)
         return
