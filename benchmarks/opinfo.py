@@ -214,9 +214,7 @@ def main() -> int:
     for label, count in sorted(counts.items()):
         print(f"{count:5}  {label}")
     if seconds:
-        print(
-            f"CPU seconds of infer: median {statistics.median(seconds):.1f}, most {max(seconds):.1f}"
-        )
+        print(f"infer, CPU s: median {statistics.median(seconds):.1f}, most {max(seconds):.1f}")
     return int(counts["fresh samples that fail"] > 0)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dtensor_rules.checking._sample import is_inexact, shape_text, wide
+from dtensor_rules.checking._sample import is_inexact, same_bits, shape_text, wide
 
 # Relative to the size of an element, of the terms that were summed for it, and of a typical one.
 _TOLERANCES = {
@@ -98,9 +98,10 @@ class Judge:
             return "" if same else f"is {describe(value)}, not {describe(expected)}"
         if value.shape != expected.shape or value.dtype != expected.dtype:
             return f"is {describe(value)}, not {describe(expected)}"
-        got, due = wide(value.to(expected.device)), wide(expected)
-        if torch.equal(got, due):
+        value = value.to(expected.device)
+        if same_bits(value, expected):
             return ""
+        got, due = wide(value), wide(expected)
         wrong = (got != due) & ~(got.isnan() & due.isnan())
         error = (got - due).abs().nan_to_num(math.inf, math.inf)
         allowed: torch.Tensor | int = 0

@@ -61,7 +61,7 @@ def deal(
             (*key, rank): term
             for key, total in terms.items()
             for rank, term in enumerate(
-                split_into_terms(total, count, (i, key)) if key else values.terms(i, count, i)
+                split_into_terms(total, count, (i, key)) if key else values.terms(i, count)
             )
         }
     return [

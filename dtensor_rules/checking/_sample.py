@@ -122,11 +122,21 @@ def wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.int64)
 
 
+def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """For tensors of one shape and dtype."""
+    if a.is_complex():
+        return torch.equal(a, b)
+    pattern = _BIT_PATTERNS[a.element_size()]
+    return torch.equal(a.resolve_neg().view(pattern), b.resolve_neg().view(pattern))
+
+
 def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
+    if same_bits(a, b):
+        return True
     a, b = wide(a), wide(b)
-    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 def copy_with_room(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
@@ -134,15 +144,15 @@ def copy_with_room(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
 
     A kernel that wrongly runs over the length of `whole` finds NaN or zeros there, and no crash.
     """
-    strides = torch.empty_like(whole, device="meta").stride()
     order = list(range(whole.ndim))
     if not whole.is_contiguous():
-        order.sort(key=lambda dim: -strides[dim])
-    shape = torch.empty_permuted(part.shape, order, device="meta")
-    room = part.new_zeros(max(whole.numel(), part.numel()))
-    if room.numel() > part.numel() and is_inexact(room):
-        room.fill_(torch.nan)
-    return part.new_empty(0).set_(room.untyped_storage(), 0, part.shape, shape.stride()).copy_(part)
+        given = torch.empty_like(whole).stride()
+        order.sort(key=lambda dim: -given[dim])
+    strides, step = [0] * whole.ndim, 1
+    for dim in reversed(order):
+        strides[dim], step = step, step * max(part.shape[dim], 1)
+    room = part.new_full((whole.numel(),), torch.nan if is_inexact(part) else 0)
+    return room.set_(room.untyped_storage(), 0, part.shape, strides).copy_(part)
 
 
 def shape_text(shape: Sequence[int]) -> str:

@@ -51,6 +51,8 @@ class Values:
         self.sample = sample
         tensors = sample.tensors
         self._fixed = {i for i, name in enumerate(sample.names) if name in fixed}
+        self._coded: dict[int, torch.Tensor] = {}
+        self._terms: dict[tuple[int, int], list[torch.Tensor]] = {}
         self._floats = any(map(is_inexact, tensors))
         data = [i for i, t in enumerate(tensors) if is_inexact(t) or not self._floats]
         largest = max(tensors[i].numel() for i in data)
@@ -58,6 +60,11 @@ class Values:
 
     def coded(self, i: int) -> torch.Tensor:
         """Which elements of a float tensor may stand for indices, flags or counts."""
+        if i not in self._coded:
+            self._coded[i] = self._find_coded(i)
+        return self._coded[i]
+
+    def _find_coded(self, i: int) -> torch.Tensor:
         values = wide(self.sample.tensors[i])
         none = torch.zeros_like(values, dtype=torch.bool)
         if values.is_complex() or values.ndim == 0 or _is_constant(values):
@@ -183,10 +190,13 @@ class Values:
             for i, given in enumerate(self.sample.tensors)
         ]
 
-    def terms(self, i: int, count: int, seed: object) -> list[torch.Tensor]:
+    def terms(self, i: int, count: int) -> list[torch.Tensor]:
         """Lopsided tensors of mixed sign, whose sum is tensor `i` without any rounding."""
         given = self.sample.tensors[i]
-        return split_into_terms(given, count, seed, self.coded(i) if is_inexact(given) else None)
+        if (i, count) not in self._terms:
+            coded = self.coded(i) if is_inexact(given) else None
+            self._terms[i, count] = split_into_terms(given, count, i, coded)
+        return self._terms[i, count]
 
 
 def _is_sorted(values: torch.Tensor) -> bool:
