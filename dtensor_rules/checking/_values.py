@@ -163,6 +163,30 @@ class Values:
 
         return self._recipe("fractions", make)
 
+    def near_one(self) -> Recipe:
+        """A long product of these neither vanishes nor overflows."""
+
+        def make(i: int) -> torch.Tensor:
+            given = self.sample.tensors[i]
+            return 1 + normal(given, generator("near one", i)) / (4 * given.numel() ** 0.5)
+
+        return self._recipe("near one", make)
+
+    def repeated_rows(self) -> Recipe:
+        """Index tensors whose rows repeat, so that ranks collide where the sample's did not."""
+
+        def make(i: int) -> torch.Tensor:
+            given = self.sample.tensors[i]
+            if i in self._fixed or is_inexact(given) or given.ndim < 2 or given.numel() == 0:
+                return given
+            rows = wide(given).flatten(0, -2)
+            if len(rows) < 4 or _is_sorted(rows.flatten()) or given.is_floating_point():
+                return given
+            picks = (uniform(rows[:, 0], generator("rows", i)) * 2).long()
+            return self._finish(i, rows[picks].view(given.shape))
+
+        return make
+
     def one_corner(self, inside: float | None, outside: float | None) -> Recipe:
         """The largest tensors with their last element, or all the others, set to a number."""
 

@@ -146,6 +146,28 @@ def constant_labels(references: Collection[Reference]) -> set[str]:
     }
 
 
+def _says_nothing(references: Sequence[Reference]) -> bool:
+    """Whether some result only ever vanishes or overflows."""
+
+    def tells(value: Any) -> bool:
+        if not isinstance(value, torch.Tensor) or not is_inexact(value) or value.numel() == 0:
+            return True
+        sizes, limits = wide(value).abs(), torch.finfo(value.dtype)
+        return bool(((sizes > limits.tiny) & (sizes < _largest_safe(value.dtype))).any())
+
+    labels = references[0].products()
+    return not all(any(tells(r.outcome.get(label)) for r in references) for label in labels)
+
+
+def with_colliding_indices(
+    references: Sequence[Reference], fixed: Collection[str]
+) -> list[Reference]:
+    """For infer alone: a rule that someone has written may rely on indices being distinct."""
+    given = references[0]
+    made = _follow(given, Values(given.sample, fixed).repeated_rows(), "repeated indices")
+    return [*references, *filter(None, [made])]
+
+
 def _vary(given: Reference, fixed: Collection[str]) -> list[Reference]:
     """`given`, and references for other values in the same shapes."""
     values = Values(given.sample, fixed)
@@ -157,6 +179,8 @@ def _vary(given: Reference, fixed: Collection[str]) -> list[Reference]:
         recipes["values between 0 and 1"] = values.fractions()
     made = (_follow(given, recipe, origin) for origin, recipe in recipes.items())
     references = [given, *filter(None, made)]
+    if _says_nothing(references):
+        references += filter(None, [_follow(given, values.near_one(), "values near 1")])
     if "nan" in given.sample.signature.name.lower():
         with_nan = _follow(given, values.one_corner(math.nan, None), "values with a NaN")
         references += filter(None, [with_nan])

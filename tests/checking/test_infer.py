@@ -99,6 +99,11 @@ CASES = {
         (randn(3, 2),),
         "x[m n] -> [m n], sum[n]",
     ),
+    "indices that happen not to collide": (
+        lambda x, at: x.new_zeros(8).scatter(0, at.flatten(), x.flatten()),
+        (randn(4, 1), torch.tensor([[5], [0], [7], [2]])),
+        "x[_ _], at[_ _] -> [_]; linear x",
+    ),
     "a number": (ops.count, (randn(4),), "x[_] -> [_], []"),
     "a size that depends on data": (lambda x: x[x != 0], (randn(6),), "x[_] -> [_]"),
 }

@@ -144,6 +144,7 @@ def test_nan_and_infinity_must_be_where_one_process_has_them():
         (lambda x: x / x.norm().clamp(min=10), randn(6) / 10, "x[m] -> [m]"),
         (lambda x: x.relu(), randn(6).abs(), "x[m] -> [m]; linear x"),
         (lambda x: x.abs(), integers(9, 6), "x[m] -> [m]; linear x"),
+        (lambda x: x.prod(), 9 * randn(200).float(), "x[_] -> []; linear x"),
         (lambda x: x.any(), randn(6), "x[m] -> same[]"),
         (lambda x: x.isinf().any(), randn(6), "x[m] -> same[]"),
         (lambda x: x[x != 0], randn(6), "x[m] -> [m]"),
