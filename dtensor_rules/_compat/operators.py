@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor
 
 __all__ = ["OpOverload", "OpOverloadPacket"]
 
-_BACKENDS = ("CPU", "CUDA", "XPU", "MPS", "PrivateUse1")
+_BACKENDS = ("CPU", "CUDA", "PrivateUse1")
+_OTHER_ACCELERATORS = {"xpu": ("XPU",), "mps": ("MPS",), "mtia": ("MTIA",)}
 _EXPLICIT = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 # A schema gives defaults of these types as the numbers of C++ enums.
 _ENUMS: dict[str, tuple[object, ...]] = {
@@ -59,7 +60,8 @@ def has_kernel(op: OpOverload, key: str) -> bool:
 
 def runs_before_subclasses(op: OpOverload) -> bool:
     """Whether a catch-all kernel serves the op, so that it never reaches __torch_dispatch__."""
-    own = (*_BACKENDS, *_EXPLICIT, "Autograd")
+    accelerator = getattr(torch.accelerator.current_accelerator(), "type", "")
+    own = (*_BACKENDS, *_OTHER_ACCELERATORS.get(accelerator, ()), *_EXPLICIT, "Autograd")
     return has_kernel(op, "CompositeImplicitAutograd") and not any(has_kernel(op, k) for k in own)
 
 

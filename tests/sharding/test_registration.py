@@ -76,6 +76,7 @@ def test_a_catch_all_op_is_refused():
     with torch.library._scoped_library("test_catch_all", "DEF") as library:
         library.define("f(Tensor x) -> Tensor")
         library.impl("f", torch.clone, "CompositeImplicitAutograd")
+        library.impl("f", torch.clone, "MPS")  # of no use on this machine
         with pytest.raises(dr.RuleError, match=r"catch-all.*dtensor_rules\.repair"):
             dr.register("test_catch_all::f", "x[m] -> [m]")
 
