@@ -72,7 +72,8 @@ def _work(options: argparse.Namespace) -> None:
     for row in suite.run(Settings(options.device, options.quick, options.only, cpu_time)):
         rows.append(row.to_json())
         if reports:
-            print(f"  {row.case}: {row.figures['ours']}", file=sys.stderr, flush=True)
+            figures = ", ".join(f"{side} {figure}" for side, figure in row.figures.items())
+            print(f"  {row.case}: {figures}. {row.note}", file=sys.stderr, flush=True)
     if reports:
         options.worker.write_text(json.dumps(rows))
     if SUITES[name]:

@@ -108,8 +108,9 @@ def race(
     """
     repeats = {}
     for name, call in contenders.items():
-        _time(settings, call, 1)
         once = _time(settings, call, 1)
+        if once < 2:
+            once = _time(settings, call, 1)
         repeats[name] = 1 if settings.quick else max(1, round(turn_seconds / once))
     names = list(contenders)
     samples: dict[str, list[float]] = {name: [] for name in names}

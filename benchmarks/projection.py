@@ -32,6 +32,5 @@ def run(settings: Settings) -> Iterator[Row]:
         assert_close(steps[name](), expected, name)
     yield Row(f"{sizes} memory", {n: peak_memory(settings, s) for n, s in steps.items()}, 1.0)
     # Eager is no peer in time, since it pays for that with all the logits.
-    figures = race(settings, steps, rounds=5)
-    note = f"eager: {figures.pop('eager')}"
-    yield Row(f"{sizes} time", figures, 1.0, note)
+    del steps["eager"]
+    yield Row(f"{sizes} time", race(settings, steps, rounds=3), 1.0)

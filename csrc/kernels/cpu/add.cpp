@@ -21,9 +21,6 @@ void add_segment(const AddArgs& args, int64_t row, int64_t col, int64_t length) 
   const Vec<T> a_first = a_varies ? Vec<T>{} : splat<T>(load(a, 1)[0]);
   const Vec<T> b_first = b_varies ? Vec<T>{} : splat<T>(load(b, 1)[0]);
   Row<T>{length}.for_each([&](int64_t i, auto count) {
-    prefetch(a + (a_varies ? i : 0), kAhead);
-    prefetch(b + (b_varies ? i : 0), kAhead);
-    prefetch(out + i, kAhead);
     const Vec<T> left = a_varies ? load(a + i, count) : a_first;
     const Vec<T> right = b_varies ? load(b + i, count) : b_first;
     store(out + i, left + right, count);
