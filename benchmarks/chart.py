@@ -18,7 +18,7 @@ def main(figures: str, chart: str) -> None:
     for shift, dtype in ((-0.2, "float32"), (0.2, "bfloat16")):
         widths = [ratios.get(f"{call} {dtype}", 0) for call in calls]
         bars = axes.barh([i + shift for i in range(len(calls))], widths, 0.4, label=dtype)
-        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=7)
+        axes.bar_label(bars, [f"{w:.1f}" if w else "" for w in widths], padding=2, fontsize=7)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(calls)), calls)
     axes.set_ylim(len(calls) - 0.4, -0.6)
