@@ -13,6 +13,7 @@ from dtensor_rules.checking._sample import take_sample
 from dtensor_rules.checking._target import ruled_target
 from dtensor_rules.checking._trials import Options, Trial
 from dtensor_rules.checking._violation import violation
+from dtensor_rules.doctor._repair import is_repaired
 from dtensor_rules.sharding import rules
 from dtensor_rules.sharding._callee import Collective
 from dtensor_rules.sharding._operands import Kwargs
@@ -94,6 +95,8 @@ def verify(
     ``rtol`` replaces the tolerance that follows from the dtypes.
     """
     target = ruled_target(op, rule, collective)
+    if target.op is not None and is_repaired(target.op):
+        target = target.as_function()  # its autograd runs on the shards, as a wrapped function's
     sample = take_sample(target.signature, args, kwargs)
     asked = [i for i, tensor in enumerate(sample.tensors) if tensor.requires_grad]
     required = bool(gradients or asked)

@@ -130,7 +130,8 @@ class Repaired:
         needed = (sharded and not has_rule) or (call.needs_grad and written_by(call.schema))
         if (needed or not wanted_whole) and self._examiner.verdict(call) is Verdict.COMPOSITE:
             return True
-        if sharded and not has_rule:
+        # A mode may bring a rule of its own, as those of `verify` and `infer` do.
+        if sharded and not has_rule and not dispatcher.active_modes():
             raise ShardingError(
                 f"{self._op.name()} is repaired, but has no sharding rule. Give it one with "
                 f'dtensor_rules.register("{self._op.name()}", rule).'

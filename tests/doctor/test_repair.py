@@ -191,6 +191,28 @@ def test_mutation(ops, name):
         op(TwoTensor(x, x), TwoTensor(total, total.clone()))
 
 
+def test_infer_and_verify_take_a_repaired_op(ops):
+    with dr.repair(ops.mul_inside):
+        rule = dr.infer(ops.mul_inside, pair(), quiet=True)
+        assert dr.verify(ops.mul_inside, pair(grad=True), rule=rule).gradients == ["_0", "_1"]
+        with pytest.raises(dr.RuleViolation):
+            dr.verify(ops.mul_inside, pair(), rule=f"{ELEMENTWISE}; linear _0+_1")
+
+
+def test_lists_keywords_and_optional_tensors(library):
+    def total(xs, bias=None, *, outs, scale=2.0):
+        for out in outs:
+            out.numpy()[...] += scale * sum(x.numpy() for x in xs)
+
+    library.define("total.o(Tensor[] xs, Tensor? bias=None, *, Tensor[] outs, float scale=2) -> ()")
+    library.impl("total.o", total, "CompositeImplicitAutograd")
+    x, out = torch.ones(2), torch.zeros(2)
+    with dr.repair(f"{library.ns}::total.o", mutates="outs") as handle:
+        op = handle.op
+        compiled(lambda x, out: op([x, x], outs=[out]))(x, out)
+    assert out.tolist() == [4, 4]
+
+
 def test_bad_requests(ops):
     with pytest.raises(ValueError, match="no catch-all"):
         dr.repair(ops.mul_sound)
