@@ -328,6 +328,16 @@ def fake_mode(*, symbolic: bool = False) -> Any:
     )
 
 
+def allow_fake_modes_on_threads() -> None:
+    """Call on a thread that lasts.
+
+    Without a GPU, the first fake mode installs a stand-in for CUDA's device guard. In torch 2.11
+    that dies with its thread, and the next fake mode crashes.
+    """
+    if not torch.cuda.is_available():
+        torch._C._ensureCUDADeviceGuardSet()
+
+
 def example_value(value: Any) -> Any:
     """A symbolic number's value in the call being traced, without adding a guard."""
     if not isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):

@@ -126,6 +126,7 @@ class Examiner:
     def __init__(self, op: OpOverload) -> None:
         self._op = op
         self._kernel = functools.partial(dispatcher.call_kernel, op, CATCH_ALL)
+        dispatcher.allow_fake_modes_on_threads()
         self._thread = threading.local()
         self._cached = functools.lru_cache(maxsize=256)(self._on_own_thread)
 
