@@ -72,7 +72,7 @@ class PackedColwiseParallel(ParallelStyle):
 
 
 def _sharded_parameters(module: torch.nn.Module, prefix: str) -> dict[str, DTensor]:
-    found = {}
+    found: dict[str, DTensor] = {}
     for name, parameter in module.named_parameters(prefix.removesuffix("."), recurse=False):
         assert isinstance(parameter, DTensor)
         if sum(getattr(placement, "dim", None) == 0 for placement in parameter.placements) > 1:
@@ -85,11 +85,16 @@ def _sharded_parameters(module: torch.nn.Module, prefix: str) -> dict[str, DTens
     return found
 
 
+@torch.no_grad()
+def _whole(tensor: DTensor) -> Tensor:
+    return tensor.full_tensor().detach()
+
+
 # torch.distributed.checkpoint takes every shard for one range of rows, so it would mix the halves.
 def _save_as_ranges(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     for name, parameter in _sharded_parameters(module, prefix).items():
         ranges = [Shard(0) if isinstance(p, StridedShard) else p for p in parameter.placements]
-        whole = parameter.detach().full_tensor()
+        whole = _whole(parameter)
         state[name] = distribute_tensor(whole, parameter.device_mesh, ranges, src_data_rank=None)
 
 
@@ -98,7 +103,7 @@ def _load_as_halves(module: torch.nn.Module, state: dict[str, Any], prefix: str,
         given = state.get(name)
         if isinstance(given, DTensor) and given.placements != parameter.placements:
             state[name] = distribute_tensor(
-                given.detach().full_tensor(),
+                _whole(given),
                 parameter.device_mesh,
                 parameter.placements,
                 src_data_rank=None,

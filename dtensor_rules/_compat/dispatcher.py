@@ -134,7 +134,7 @@ def autograd_on() -> Iterator[None]:
 
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(a, b))
+    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
 
 
 def version_of(tensor: torch.Tensor) -> int:

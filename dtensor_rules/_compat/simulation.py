@@ -114,7 +114,7 @@ class ThreadMode(TorchDispatchMode):
     """A mode for one thread. `with mode` would also set globals, which threads would garble."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

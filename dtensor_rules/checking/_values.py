@@ -168,7 +168,8 @@ class Values:
 
         def make(i: int) -> torch.Tensor:
             given = self.sample.tensors[i]
-            return 1 + normal(given, generator("near one", i)) / (4 * given.numel() ** 0.5)
+            spread: float = 4 * given.numel() ** 0.5
+            return normal(given, generator("near one", i)) / spread + 1
 
         return self._recipe("near one", make)
 

@@ -150,6 +150,15 @@ void run(const Args& args, Threads threads) {
   });
 }
 
+template <typename Out, typename Wide>
+Wide* in_place_if_wide([[maybe_unused]] Out* out, [[maybe_unused]] Wide* scratch) {
+  if constexpr (std::is_same_v<Out, Wide>) {
+    return out;
+  } else {
+    return scratch;
+  }
+}
+
 void run_whole_softmax(const SoftmaxArgs& args, Threads threads) {
   Dtypes::visit(args.kind.x_dtype, args.kind.out_dtype, [&]<typename T, typename Out>(T, Out) {
     const SoftmaxShape shape = args.kind.shape;
@@ -160,8 +169,8 @@ void run_whole_softmax(const SoftmaxArgs& args, Threads threads) {
     for_each_line<T>(threads, shape, scratch_size,
                      [&](auto line, int64_t outer, int64_t col, Acc<T>* exps) {
                        Out* out = row_of<Out>(args.out, outer) + col;
-                       if constexpr (kWide && std::is_same_v<decltype(line), Row<T>>) {
-                         exps = out;
+                       if constexpr (std::is_same_v<decltype(line), Row<T>>) {
+                         exps = in_place_if_wide(out, exps);
                        }
                        whole_softmax(line, row_of<T>(args.x, outer) + col, out, exps);
                      });
