@@ -61,7 +61,8 @@ struct Rotate {
 
   template <int N>
   __device__ __forceinline__ int64_t start_of(int pack, int64_t pair) const {
-    return kInterleaved ? (2 * pair) + (pack * N) : pair + (pack * (args.extents.sizes[0] >> 1));
+    return kInterleaved ? (2 * pair) + (int64_t{pack} * N)
+                        : pair + (pack * (args.extents.sizes[0] >> 1));
   }
 
   template <int N, typename Element>
