@@ -16,6 +16,10 @@ else
   test_extras := test,transformers
 endif
 
+# Installs skip compiling to bytecode, so Python must be free to cache what it imports. Otherwise
+# every process that the tests start would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 python := $(VENV)/bin/python
 # Naming torch in every install keeps other packages from replacing it.
 install := $(python) -m pip install --no-compile $(foreach word,$(requirements),'$(word)')

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from types import FunctionType
 
 import torch
 
@@ -21,6 +22,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def is_op(value: object) -> bool:
     return isinstance(value, str | OpOverload | OpOverloadPacket | torch.library.CustomOpDef)
+
+
+def own_op_or(value: object) -> object:
+    """The name of the op behind a function of `dtensor_rules.ops`. Any other value as it is."""
+    if isinstance(value, FunctionType) and str(value.__module__).startswith("dtensor_rules.ops."):
+        return f"dtensor_rules::{value.__name__}"
+    return value
 
 
 def _by_name(text: str) -> OpOverload | OpOverloadPacket:

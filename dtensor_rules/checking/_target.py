@@ -8,7 +8,7 @@ from typing import Any
 from dtensor_rules._compat import operators
 from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules._errors import RuleError
-from dtensor_rules._schema import is_op, resolve_op
+from dtensor_rules._schema import is_op, own_op_or, resolve_op
 from dtensor_rules.sharding import Rule, rules
 from dtensor_rules.sharding._callee import Callee, Collective
 from dtensor_rules.sharding._function import FunctionCallee
@@ -92,7 +92,7 @@ def target_of(subject: Any) -> Target:
 
 
 def ruled_target(subject: Any, rule: RuleLike | None, collective: Collective | None) -> Target:
-    target = target_of(subject)
+    target = target_of(own_op_or(subject) if rule is None else subject)
     rule = target.rule if rule is None else rule
     if rule is None:
         verb = "wrap" if target.op is None else "register"

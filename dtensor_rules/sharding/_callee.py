@@ -16,7 +16,7 @@ from dtensor_rules.sharding._operands import Args, Kwargs, by_key
 from dtensor_rules.sharding._route import Route, Shards
 from dtensor_rules.sharding._rule import RuleLike
 from dtensor_rules.sharding._shard import ShardContext
-from dtensor_rules.sharding._signature import Parameter, Signature
+from dtensor_rules.sharding._signature import REQUIRED, Parameter, Signature
 
 Collective = Callable[..., Any]
 _CONTAINERS = (list, tuple, dict)
@@ -107,6 +107,13 @@ class Callee:
                 f"{self.name}: no argument is a DTensor, so there is no plan. Pass the DTensors of "
                 "the real call, or give shapes and placements to `dtensor-rules explain`."
             )
+        for parameter in self.signature.parameters.values():
+            given = parameter.position is not None and parameter.position < len(args)
+            if parameter.default is REQUIRED and not given and parameter.name not in kwargs:
+                raise ShardingError(
+                    f"{self.name}: the argument {parameter.name} is missing. "
+                    "Pass all the arguments of the call, as in explain(op, (x, w))."
+                )
         return self.route(args, kwargs).explain()
 
     @hidden_from_dynamo

@@ -6,7 +6,7 @@ from typing import Any
 
 from dtensor_rules._compat import operators
 from dtensor_rules._errors import RuleError
-from dtensor_rules._schema import is_op, resolve_op
+from dtensor_rules._schema import is_op, own_op_or, resolve_op
 from dtensor_rules.sharding import _compile_cache, _strategy
 from dtensor_rules.sharding._callee import Callee, Collective
 from dtensor_rules.sharding._explanation import Explanation
@@ -77,6 +77,7 @@ def callee_of(op: object) -> Callee:
     """What runs an op that has a rule, or a function that `wrap` returned."""
     if (wrapped := callee_of_wrapped(op)) is not None:
         return wrapped
+    op = own_op_or(op)
     if callable(op) and not is_op(op):
         name = getattr(op, "__name__", repr(op))
         raise RuleError(f"{name} has no rule. Give it one with dtensor_rules.wrap.")

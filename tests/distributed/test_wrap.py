@@ -199,6 +199,9 @@ def test_explain_runs_nothing_and_matches_the_call(mesh):
     assert "the rule does not say linear w" in str(plan)
     with collectives("all_to_all", "all_reduce"):
         kernel.op(x, w)
+    with pytest.raises(dr.ShardingError, match="the argument w is missing"):
+        dr.explain(kernel.op, (x,))
+    assert dr.explain(dr.ops.softmax, (x,)).runs_collective
 
 
 def test_each_new_plan_that_communicates_logs_one_line(mesh, caplog):
