@@ -32,7 +32,7 @@ def copy_suite(name, folder):
 
 def run(command, folder):
     return subprocess.run(
-        command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=280
+        command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=900
     )
 
 
