@@ -24,8 +24,8 @@ __device__ __forceinline__ void for_each_pack(int64_t cols, int64_t head, const 
   constexpr int kPack = kFullPack<T>;
   head = head < cols ? head : cols;
   const int64_t packed = (cols - head) / kPack * kPack;
-#pragma unroll 2
   const int64_t step = int64_t{RowTeam::size()} * kPack;
+#pragma unroll 2
   for (int64_t i = int64_t{RowTeam::rank()} * kPack; i < packed; i += step) {
     f(Width<kPack>{}, head + i);
   }
