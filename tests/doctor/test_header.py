@@ -70,4 +70,4 @@ def test_example_project(tmp_path):
 
     python("-m", "pip", "install", "--no-build-isolation", "--no-deps", "--target", "site", project)
     # Its tests import it before dtensor_rules, the other order from that above.
-    python("-m", "pytest", "-q", "-p", "_dtensor_rules_pytest", project / "tests")
+    python("-m", "pytest", "-q", "-p", "dtensor_rules.testing", project / "tests")
