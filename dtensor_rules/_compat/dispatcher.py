@@ -206,6 +206,13 @@ def has_effect(op: OpOverload) -> bool:
     return _registry.find(op.name()).effect.effect is not None
 
 
+def keep_whole_in_inductor(op: OpOverload) -> None:
+    """On import, Inductor lists every catch-all that is loaded among its decompositions."""
+    inductor = sys.modules.get("torch._inductor.decomposition")
+    if inductor is not None and inductor.decompositions.pop(op, None) is not None:
+        inductor.fast_random_decomps.cache_clear()
+
+
 def _forget_answers_about_schemas() -> None:
     functional = sys.modules.get("torch._subclasses.functional_tensor")
     with contextlib.suppress(AttributeError):  # older releases keep none

@@ -81,6 +81,7 @@ class Repaired:
 
     def on_fake(self, *args: Any, **kwargs: Any) -> Any:
         self._is_relied_on = True
+        dispatcher.keep_whole_in_inductor(self._op)
         if self._fake is not None:
             return self._fake(*args, **kwargs)
         call = Call.of(self._op, args, kwargs)
