@@ -22,7 +22,7 @@ __all__ = ["tree_map"]
 # Tensors whose own handlers may communicate.
 WRAPPERS = (DTensor, AsyncCollectiveTensor)
 _GROUP_PREFIX = "dtensor_rules.simulated."
-_REDUCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+REDUCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
     "product": torch.mul,
@@ -80,7 +80,7 @@ def _is_all_to_all(op: OpOverload) -> bool:
 
 
 def _reduce(tensors: Sequence[torch.Tensor], op: str) -> torch.Tensor:
-    total = functools.reduce(_REDUCTIONS[op.lower()], tensors)
+    total = functools.reduce(REDUCTIONS[op.lower()], tensors)
     return total / len(tensors) if op.lower() == "avg" else total.clone()
 
 

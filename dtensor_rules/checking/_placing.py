@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from dtensor_rules import _C
 from dtensor_rules._compat import dtensor
-from dtensor_rules._compat.simulation import unseen_copy
+from dtensor_rules._compat.simulation import REDUCTIONS, unseen_copy
 from dtensor_rules.checking._comparison import Found
 from dtensor_rules.checking._sample import copy_with_room, is_inexact, shape_text, wide
 from dtensor_rules.checking._values import Values, split_into_terms
@@ -20,13 +20,6 @@ from dtensor_rules.sharding import _chunks
 from dtensor_rules.sharding._layouts import ranks_of, spec_for
 
 Coordinate = tuple[int, ...]
-_REDUCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    "sum": torch.add,
-    "avg": torch.add,
-    "product": torch.mul,
-    "max": torch.maximum,
-    "min": torch.minimum,
-}
 
 
 class Misshapen(Exception):
@@ -130,7 +123,7 @@ def join(parts: Sequence[torch.Tensor], cut: _C.Cut) -> torch.Tensor:
 
 
 def reduce(parts: Sequence[torch.Tensor], op: str) -> torch.Tensor:
-    total = functools.reduce(_REDUCTIONS[op], parts)
+    total = functools.reduce(REDUCTIONS[op], parts)
     return total / len(parts) if op == "avg" else total
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.compiler.config
 
 from dtensor_rules._compat import tracing
+from dtensor_rules.sharding._reach import closure_values
 
 _OWN_TAG = re.compile(r"\|dtensor_rules:\w+")
 _MAX_DEPTH = 4
@@ -46,12 +47,7 @@ def _fingerprint(value: Any, depth: int = 0) -> str:
 
 def _used_by(function: types.FunctionType) -> list[Any]:
     values = [function.__globals__.get(name) for name in function.__code__.co_names]
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # not assigned yet
-            continue
-    return values
+    return values + closure_values(function)
 
 
 def _retag() -> None:

@@ -23,13 +23,19 @@ def _names(code: types.CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _mentioned(function: types.FunctionType, names: set[str]) -> list[Any]:
-    values = [function.__globals__[name] for name in names if name in function.__globals__]
+def closure_values(function: types.FunctionType) -> list[Any]:
+    values = []
     for cell in function.__closure__ or ():
         try:
             values.append(cell.cell_contents)
         except ValueError:  # not assigned yet
             continue
+    return values
+
+
+def _mentioned(function: types.FunctionType, names: set[str]) -> list[Any]:
+    values = [function.__globals__[name] for name in names if name in function.__globals__]
+    values += closure_values(function)
     modules = [v for v in values if isinstance(v, types.ModuleType) and not _is_known(v)]
     return values + [vars(module)[name] for module in modules for name in names & set(vars(module))]
 
