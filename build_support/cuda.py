@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 
 from build_support import BuildError
 from build_support.target import Torch
@@ -25,6 +24,7 @@ _FAMILIES = {
 @dataclass(frozen=True)
 class Toolkit:
     nvcc: str
+    home: str
     version: str
     include_dirs: list[str]
     library_dirs: list[str]
@@ -106,10 +106,11 @@ def _toolkit(torch: Torch) -> Toolkit | str:
         [os.path.normpath(word[2:]) for word in words if word.startswith(flag)]
         for flag in ("-I", "-L")
     )
-    libraries.append(str(Path(settings.get("TOP", "/usr").strip(), "lib")))
+    home = os.path.normpath(settings.get("TOP", "/usr").strip())
+    libraries.append(os.path.join(home, "lib"))
     supported = re.findall(r"sm_(\d+)\b", _ask(nvcc, "--list-gpu-code"))
     gencode = gencode_flags(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), set(supported))
-    return Toolkit(nvcc, version, includes, libraries, gencode)
+    return Toolkit(nvcc, home, version, includes, libraries, gencode)
 
 
 def choose_toolkit(torch: Torch) -> Toolkit | str:

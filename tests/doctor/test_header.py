@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import dtensor_rules as dr
+from build_support.cuda import choose_toolkit
+from build_support.target import require_torch
 from tests.doctor.building import COMPILER, INCLUDE, ROOT, TORCH_HEADERS, build
 
 MISTAKES = """
@@ -62,7 +64,9 @@ def test_example_project(tmp_path):
     project = shutil.copytree(ROOT / "examples" / "custom_op", tmp_path / "project")
     path = os.pathsep.join([str(tmp_path / "site"), str(ROOT)])
     environment = {**os.environ, "PYTHONPATH": path, "TORCH_CUDA_ARCH_LIST": "8.0"}
-    environment["FORCE_CUDA"] = str(int(dr._C.with_cuda))
+    if dr._C.with_cuda:
+        # Torch looks for the toolkit beside nvcc, which fails where that is a wrapper script.
+        environment |= {"FORCE_CUDA": "1", "CUDA_HOME": choose_toolkit(require_torch()).home}
     environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
 
     def python(*words):
