@@ -46,6 +46,15 @@ class Parser {
   [[nodiscard]] const Token& peek() const { return tokens_[next_]; }
   [[nodiscard]] bool at_end() const { return peek().kind == Token::Kind::kEnd; }
 
+  [[nodiscard]] bool at_clause() const {
+    if (peek().kind != Token::Kind::kWord) {
+      return false;
+    }
+    const Token& second = tokens_[next_ + 1];
+    return second.kind == Token::Kind::kWord || second.text == "=" || second.text == "+=" ||
+           (peek().text == "zip" && second.text != "[");
+  }
+
   [[noreturn]] void fail(size_t at, std::string_view problem, std::string_view fix) const {
     throw RuleError(point_at(source_, at, problem, fix));
   }
@@ -98,6 +107,9 @@ class Parser {
       if (pattern.combine == Combine::kUnstated && accept(to_string(combine))) {
         pattern.combine = combine;
       }
+    }
+    if (at_clause()) {
+      unexpected("'['", "Put a semicolon before a clause, as in -> [m n]; once bias.");
     }
     if (peek().text != "[") {
       unexpected("'['",

@@ -75,7 +75,9 @@ void check_result(const Rule& rule, size_t index, size_t ellipses) {
           std::ranges::none_of(rule.sizes, [&](const auto& c) { return c.factor.text == name; })) {
         fail(rule, part.at,
              concat("result ", index, " has the factor ", name, ", but no operand does"),
-             concat("Write _ for a size that the kernel picks, or bind it: n = size(", name, ")."));
+             concat("Check the spelling. Write _ for a size that the kernel picks, or bind it to "
+                    "an int argument: count = size(",
+                    name, ")."));
       }
     }
   }
