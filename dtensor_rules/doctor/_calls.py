@@ -119,14 +119,26 @@ def backend_kernel_key(op: OpOverload, device: torch.device) -> str:
     return next((key for key in keys if has_kernel(op, key)), CATCH_ALL)
 
 
+def accepts(function: Kernel, schema: Schema, *, with_defaults: bool = True) -> bool | None:
+    """Whether a call with the schema's arguments binds. None if the function has no signature."""
+    given = [a for a in schema.arguments if with_defaults or not a.has_default_value()]
+    try:
+        inspect.signature(function).bind(
+            *(None for argument in given if not argument.kwarg_only),
+            **{argument.name: None for argument in given if argument.kwarg_only},
+        )
+    except TypeError:
+        return False
+    except ValueError:
+        return None
+    return True
+
+
 def given_defaults(op: OpOverload, function: Kernel) -> Kernel:
     """The dispatcher drops trailing arguments that equal their defaults; this puts them back.
 
     A function that has no parameters for them is left as it is.
     """
-    schema = schema_of(op)
-    try:
-        Call(schema, (None,) * len(schema.arguments)).run(inspect.signature(function).bind)
-    except (TypeError, ValueError):
+    if not accepts(function, schema_of(op)):
         return function
     return lambda *args, **kwargs: Call.of(op, args, kwargs).run(function)

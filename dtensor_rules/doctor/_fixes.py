@@ -1,10 +1,11 @@
 """Corrected registrations to paste, written for one op."""
 
+import json
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from dtensor_rules._compat.dispatcher import ALL_BACKENDS
+from dtensor_rules._compat.dispatcher import ALL_BACKENDS, CATCH_ALL
 from dtensor_rules.doctor._calls import holds_tensors
 from dtensor_rules.doctor._entry import Entry
 from dtensor_rules.doctor._schema_text import declaring_writes
@@ -85,6 +86,14 @@ def _impl(entry: Entry, key: str, function: str) -> str:
     return f'TORCH_LIBRARY_IMPL({namespace}, {key}, m) {{ m.impl("{name}", &{function}); }}'
 
 
+def _python_define(entry: Entry, schema: str) -> str:
+    return f'torch.library.define("{entry.name}", {json.dumps(schema[schema.index("(") :])})'
+
+
+def _python_impl(entry: Entry, key: str, function: str) -> str:
+    return f'torch.library.impl("{entry.name}", "{key}", {function})'
+
+
 def _indented(heading: str, *code: str) -> str:
     return "\n".join([heading, *(f"    {line}" for text in code for line in text.splitlines())])
 
@@ -101,11 +110,13 @@ def repair_call(entry: Entry, writes: Iterable[int] = ()) -> str:
 
 def catch_all(entry: Entry, writes: list[int]) -> str:
     keys = [key for key in entry.backends if key not in entry.registered]
-    kernels = [_impl(entry, key, f"{_identifier(entry)}_{key.lower()}") for key in keys]
-    schema = define(entry, declaring_writes(entry.schema, writes))
+    in_python = re.fullmatch(r"Python|.*\.py(:\d+)?", entry.place(CATCH_ALL))
+    declare, implement = (_python_define, _python_impl) if in_python else (define, _impl)
+    kernels = [implement(entry, key, f"{_identifier(entry)}_{key.lower()}") for key in keys]
+    schema = declare(entry, declaring_writes(entry.schema, writes))
     heading = "Define the schema without a kernel"
     heading += ", and register one for each device that it serves:" if keys else ":"
-    without = "Or, without recompiling:"
+    without = f"Or, without {'changing its source' if in_python else 'recompiling'}:"
     return (
         f"{_indented(heading, schema, *kernels)}\n{_indented(without, repair_call(entry, writes))}"
     )

@@ -1,5 +1,6 @@
 """Makes a compiled catch-all op reach __torch_dispatch__, under its own name."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,7 +8,7 @@ from dtensor_rules._compat import dispatcher
 from dtensor_rules._compat.dispatcher import ALL_BACKENDS, CATCH_ALL, Kernel, OpOverload
 from dtensor_rules._schema import resolve_op, suggest
 from dtensor_rules.doctor import _repaired, _rules
-from dtensor_rules.doctor._calls import given_defaults, holds_tensors, written_by
+from dtensor_rules.doctor._calls import accepts, given_defaults, holds_tensors, written_by
 from dtensor_rules.doctor._handle import Handle
 from dtensor_rules.doctor._schema_text import declaring_writes
 
@@ -37,6 +38,17 @@ def _positions(op: OpOverload, mutates: Iterable[str | int] | str | int) -> list
             raise ValueError(f"repair: mutates= names {name!r}, which {schema} returns a view of.")
         positions.append(known[name])
     return sorted(set(positions))
+
+
+def _check_fake(op: OpOverload, fake: Kernel) -> None:
+    if not callable(fake):
+        raise TypeError(f"repair: fake= for {op.name()} must be a function, not {fake!r}.")
+    schema = dispatcher.schema_of(op)
+    if all(accepts(fake, schema, with_defaults=given) is False for given in (True, False)):
+        raise TypeError(
+            f"repair: fake= takes {inspect.signature(fake)}, so it cannot be called as {schema}. "
+            "Give it a parameter for each of the op's arguments."
+        )
 
 
 def _install(op: OpOverload, additions: dispatcher.Additions, fake: Kernel | None) -> None:
@@ -86,8 +98,8 @@ def repair(
             f"repair: {name} is one of torch's own composites, which work with DTensor as they "
             "are. To run a kernel in its place, use dtensor_rules.intercept."
         )
-    if fake is not None and not callable(fake):
-        raise TypeError(f"repair: fake= for {name} must be a function, not {fake!r}.")
+    if fake is not None:
+        _check_fake(overload, fake)
     positions = _positions(overload, mutates)
     if overload in _handles:
         _handles[overload].remove()

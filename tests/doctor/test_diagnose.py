@@ -75,6 +75,20 @@ def test_the_python_fix_works_as_pasted(ops):
         assert codes(dr.diagnose(ops.add_and_return, arguments), "error") == set()
 
 
+def test_a_catch_all_in_python_gets_a_fix_in_python(library):
+    def negate(x):
+        return torch.from_numpy(-x.detach().numpy())
+
+    library.define("negate(Tensor x) -> Tensor")
+    library.impl("negate", negate, "CompositeImplicitAutograd")
+    finding = dr.diagnose(f"{library.ns}::negate", (torch.ones(3),))[0]
+    assert finding.code == "catch-all"
+    lines = finding.fix.partition("\nOr,")[0].replace("::negate", "::mended").splitlines()[1:]
+    scope = {"torch": torch, "negate_cpu": negate, "negate_cuda": negate}
+    exec("\n".join(map(str.strip, lines)), scope)
+    assert codes(dr.diagnose(f"{library.ns}::mended", (torch.ones(3),)), "error") == set()
+
+
 def test_an_op_that_only_this_process_has(library):
     @torch.library.custom_op(f"{library.ns}::f", mutates_args=())
     def f(xs: list[torch.Tensor], bias: torch.Tensor | None = None, *, n: int = 2) -> torch.Tensor:

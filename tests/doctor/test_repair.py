@@ -224,6 +224,8 @@ def test_bad_requests(ops):
         dr.repair(ops.log_catch_all, mutates=[1])
     with pytest.raises(TypeError, match="must be a function"):
         dr.repair(ops.myadd, fake=torch.empty(3))
+    with pytest.raises(TypeError, match=r"fake= takes \(a\), so it cannot be called as .*myadd"):
+        dr.repair(ops.myadd, fake=lambda a: a)
 
 
 @pytest.mark.distributed(world_size=2)
