@@ -48,6 +48,12 @@ def _edits(bench: Bench, draft: Draft, failure: Failure) -> Iterator[tuple[str, 
         )
 
 
+def _mends(bench: Bench, edited: Bench, choice: str) -> bool:
+    """An edit such as a result's word holds for other choices too, and must not break those."""
+    others = (other for other in bench.options().choices if other != choice)
+    return edited.passes(choice) and all(edited.passes(c) or not bench.passes(c) for c in others)
+
+
 def _undeclared_write(bench: Bench, failure: Failure) -> str:
     sample = bench.sample
     for i in sorted(bench.given.mutated):
@@ -110,7 +116,7 @@ def cure(bench: Bench, failure: Failure) -> str:
         return "The rule does not describe what the op returns." + found_by_search(bench)
     draft = Draft.of(rule.rule)
     for text, edited in _edits(bench, draft, failure):
-        if bench.with_draft(edited).passes(choice):
+        if _mends(bench, bench.with_draft(edited), choice):
             return text
     if choice.startswith(LINEAR):
         names = choice.removeprefix(LINEAR)

@@ -204,3 +204,13 @@ def test_boxes_hold_global_batch_indices():
         dr.verify(subject, args, rule="images[b c], boxes[b _] -> [b c]")
     coverage = dr.verify(subject, args, rule="images[_ c], boxes[k _] -> [k c]")
     assert "large values" in coverage.samples
+
+
+def test_a_cure_breaks_no_other_split():
+    def gradients(grad, weight):
+        return grad @ weight, grad.sum(0)
+
+    # `same` and `mean` would mend k, and spoil m.
+    rule = "grad[m n], weight[n k] -> sum[m k], sum[n]"
+    with pytest.raises(dr.RuleViolation, match="cannot be split along k"):
+        dr.verify(gradients, (randn(4, 6), randn(6, 8)), rule=rule)
