@@ -69,11 +69,11 @@ class Projection {
         hidden_(hidden.reshape({target.numel(), hidden.size(-1)}).to(dtype_)),
         weight_(weight),
         target_(target.contiguous().view(-1)) {
-    // A tile of whole rows takes half the memory of the weight. Other tiles are as small as keeps
-    // the products efficient. No tile covers all the logits.
+    // A tile of whole rows takes a quarter of the weight's memory. Other tiles are as small as
+    // keeps the products efficient. No tile covers all the logits.
     const std::int64_t side = hidden.is_cpu() ? 1024 : 8192;
     const std::int64_t half_tokens = (tokens() + 1) / 2;
-    tile_rows_ = whole_rows ? std::min(half_tokens, std::max<std::int64_t>(hidden.size(-1) / 2, 64))
+    tile_rows_ = whole_rows ? std::min(half_tokens, std::max<std::int64_t>(hidden.size(-1) / 4, 64))
                             : std::min(tokens(), side);
     tile_cols_ = whole_rows ? classes() : std::min((classes() + 1) / 2, side);
     buffer_ = new_result(hidden, {tile_rows_ * tile_cols_}, dtype_);
