@@ -215,10 +215,11 @@ class FunctionCallee(Callee):
         elif unsafe:
             self._undeclared(route, unsafe[0])
         elif written or self.mutated:
-            raise ShardingError(
-                f"{self.name}: {number}. Keep all dims whole with _, or say same[]."
-            )
+            raise self._number_error(number)
         return True
+
+    def _number_error(self, number: str) -> ShardingError:
+        return ShardingError(f"{self.name}: {number}. Keep all dims whole with _, or say same[].")
 
     def number_in(self, route: Any, results: Any) -> str:
         """Why the results of a divided call cannot be put together, or nothing."""
@@ -239,9 +240,7 @@ class FunctionCallee(Callee):
     def check_traced(self, route: Any, results: Any, written: list[int]) -> None:
         """A graph that is being traced cannot go back and plan again."""
         if number := self.number_in(route, results):
-            raise ShardingError(
-                f"{self.name}: {number}. Keep all dims whole with _, or say same[]."
-            )
+            raise self._number_error(number)
         for i in written:
             if not route.operands[i].mutated and (i in route.shared or route.records):
                 self._undeclared(route, i)
