@@ -108,6 +108,13 @@ def test_swiglu_saturates(dtype, device):
     assert_matches_float64(BY_NAME["swiglu"], [gate, torch.ones_like(gate)], {})
 
 
+@every_dtype
+def test_add_of_a_result_that_outgrows_the_caches(dtype, device):
+    a = torch.randn(131, 16411, device=device).to(dtype)  # Rows start at every alignment.
+    for b in (a.flip(0), a[0], a[:, :1]):
+        assert torch.equal(ops.add(a, b), a + b)
+
+
 @short_dtypes
 def test_every_16_bit_value_adds_as_in_aten(dtype, device):
     a = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)

@@ -7,6 +7,11 @@ namespace dtensor_rules::kernels {
 namespace CPU_CAPABILITY {
 namespace {
 
+// In elements: a result that, with its operands, outgrows a last-level cache, and a segment that is
+// worth a fence.
+constexpr int64_t kStreamedResult = int64_t{1} << 21;
+constexpr int64_t kStreamedLength = int64_t{1} << 14;
+
 template <typename T>
 void add_segment(const AddArgs& args, int64_t row, int64_t col, int64_t length) {
   const bool a_varies = args.a.strides[0] != 0;
@@ -20,11 +25,18 @@ void add_segment(const AddArgs& args, int64_t row, int64_t col, int64_t length) 
   });
   const Vec<T> a_first = a_varies ? Vec<T>{} : splat<T>(load(a, 1)[0]);
   const Vec<T> b_first = b_varies ? Vec<T>{} : splat<T>(load(b, 1)[0]);
-  Row<T>{length}.for_each([&](int64_t i, auto count) {
+  const auto sum = [&](int64_t i, auto count) {
+    prefetch(a + i, kAhead);
+    prefetch(b + i, kAhead);
     const Vec<T> left = a_varies ? load(a + i, count) : a_first;
     const Vec<T> right = b_varies ? load(b + i, count) : b_first;
-    store(out + i, left + right, count);
-  });
+    return left + right;
+  };
+  if (length >= kStreamedLength && args.extents.rows * args.extents.sizes[0] >= kStreamedResult) {
+    stream_row(out, length, sum);
+  } else {
+    Row<T>{length}.for_each([&](int64_t i, auto count) { store(out + i, sum(i, count), count); });
+  }
 }
 
 void run(const AddArgs& args, Threads threads) {

@@ -189,6 +189,35 @@ struct Row {
   static int64_t packed_at(int64_t index) { return index; }
 };
 
+// Stores `compute(index, count)` around the caches, which saves reading the memory first. That pays
+// only for a result that would not stay in them anyway. `size` is at least a vector.
+template <typename T, typename Compute>
+void stream_row(T* out, int64_t size, const Compute& compute) {
+  int64_t i = 0;
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  if constexpr (sizeof(T) > 2) {
+    const auto past = static_cast<int>(reinterpret_cast<std::uintptr_t>(out) % kVectorBytes);
+    if (past != 0) {
+      const int head = (kVectorBytes - past) / static_cast<int>(sizeof(T));
+      store(out, compute(0, head), head);
+      i = head;
+    }
+    for (; i + kLanes<T> <= size; i += kLanes<T>) {
+#if defined(CPU_CAPABILITY_AVX512)
+      _mm512_stream_ps(reinterpret_cast<float*>(out + i), bit_cast<Floats>(compute(i, Full{})));
+#else
+      _mm256_stream_ps(reinterpret_cast<float*>(out + i), bit_cast<Floats>(compute(i, Full{})));
+#endif
+    }
+    _mm_sfence();
+  }
+#endif
+  Row<T>{size - i}.for_each([&](int64_t j, auto count) {
+    prefetch(out + i + j, kAhead);
+    store(out + i + j, compute(i + j, count), count);
+  });
+}
+
 // Row's interface for adjacent columns of a matrix, one in each lane.
 template <typename T, typename Count>
 struct Columns {

@@ -61,6 +61,7 @@ void forward_row(const RmsNormArgs& args, const Acc<T>* weight, int64_t index) {
   T* out = row_of<T>(args.out, index);
   row.for_each([&](int64_t i, auto count) {
     prefetch(given_x + i, args.in.x.stride);
+    prefetch(out + i, kAhead);
     store(out + i, load(x + i, count) * scale * load(weight + i, count), count);
   });
 }
@@ -100,6 +101,7 @@ void backward_row(const RmsNormBackwardArgs& args, const Acc<T>* weight, int64_t
   row.for_each([&](int64_t i, auto count) {
     prefetch(x + i, args.in.x.stride);
     prefetch(grads + i, args.grad.stride);
+    prefetch(grad_x + i, kAhead);
     const Vec<T> normed = load(x + i, count) * scale;
     const Vec<T> grad = load(grads + i, count);
     const Vec<T> own = ((grad * load(weight + i, count)) - (normed * projection)) * scale;

@@ -28,7 +28,8 @@ void rotate_halves(const RopeArgs& args, const T* x, const W* cos, const W* sin,
 }
 
 template <typename T, typename W>
-void rotate_neighbours(const RopeArgs& args, const T* x, const W* cos, const W* sin, T* out) {
+void rotate_neighbours(const RopeArgs& args, int64_t length, const T* x, const W* cos, const W* sin,
+                       T* out) {
   const bool full_tables = args.full_tables;
   const bool transposed = args.transposed;
   const auto swap_pairs = [](Vec<T> v) { return from_lanes<T>([&](int i) { return v[i ^ 1]; }); };
@@ -36,7 +37,7 @@ void rotate_neighbours(const RopeArgs& args, const T* x, const W* cos, const W* 
     return full_tables ? load(table + at, count) : load_doubled(table + (at / 2), count);
   };
   const Vec<T> signs = from_lanes<T>([](int i) { return static_cast<Acc<T>>((i % 2 * 2) - 1); });
-  Row<T>{args.extents.sizes[0]}.for_each([&](int64_t i, auto count) {
+  Row<T>{length}.for_each([&](int64_t i, auto count) {
     prefetch(x + i, kAhead);
     prefetch(out + i, kAhead);
     const Vec<T> value = load(x + i, count);
@@ -46,8 +47,17 @@ void rotate_neighbours(const RopeArgs& args, const T* x, const W* cos, const W* 
   });
 }
 
+// How many rows at a time make one long row. Neighbours do not mind where a row ends.
+int64_t adjoining_rows(const RopeArgs& args) {
+  const int64_t width = args.extents.sizes[0];
+  const int64_t table_width = args.full_tables ? width : width / 2;
+  const bool adjoin = args.interleaved && args.extents.dims > 1 && args.x.strides[1] == width &&
+                      args.cos.strides[1] == table_width && args.sin.strides[1] == table_width;
+  return adjoin ? args.extents.sizes[1] : 1;
+}
+
 template <typename T, typename W>
-void rotate_row(const RopeArgs& args, int64_t row) {
+void rotate_rows(const RopeArgs& args, int64_t row, int64_t count) {
   const T* x = static_cast<const T*>(args.x.data);
   const W* cos = static_cast<const W*>(args.cos.data);
   const W* sin = static_cast<const W*>(args.sin.data);
@@ -58,7 +68,7 @@ void rotate_row(const RopeArgs& args, int64_t row) {
     sin += index * args.sin.strides[dim];
   });
   if (args.interleaved) {
-    rotate_neighbours(args, x, cos, sin, out);
+    rotate_neighbours(args, count * args.extents.sizes[0], x, cos, sin, out);
   } else {
     rotate_halves(args, x, cos, sin, out);
   }
@@ -66,8 +76,12 @@ void rotate_row(const RopeArgs& args, int64_t row) {
 
 void run(const RopeArgs& args, Threads threads) {
   Dtypes::visit(args.dtype, args.table_dtype, [&]<typename T, typename W>(T, W) {
-    parallel_for_rows(threads, args.extents.rows, args.extents.sizes[0],
-                      [&](int64_t row) { rotate_row<T, W>(args, row); });
+    const int64_t together = adjoining_rows(args);
+    parallel_for(threads, args.extents.rows, args.extents.sizes[0], [&](int64_t row, int64_t end) {
+      for (int64_t count = together - (row % together); row < end; row += count, count = together) {
+        rotate_rows<T, W>(args, row, min(count, end - row));
+      }
+    });
   });
 }
 

@@ -267,19 +267,7 @@ Vec<T> load_doubled(const T* from, int count) {
 
 template <typename T>
 Vec<T> load_doubled(const T* from, Full /*count*/) {
-  using Element = std::conditional_t<sizeof(T) == 2, std::uint16_t, T>;
-  // NOLINTNEXTLINE(modernize-use-using): GCC ignores a dependent size in an alias.
-  typedef Element Half __attribute__((vector_size(sizeof(T) * kLanes<T> / 2)));
-  Half half;
-  std::memcpy(&half, from, sizeof(half));
-  const auto raw = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-    return std::conditional_t<sizeof(T) == 2, Bits16, Vec<T>>{half[kLane / 2]...};
-  }(std::make_integer_sequence<int, kLanes<T>>{});
-  if constexpr (sizeof(T) == 2) {
-    return detail::widen(raw, T{});
-  } else {
-    return raw;
-  }
+  return load_doubled(from, kLanes<T>);
 }
 
 template <typename T, typename Count>
