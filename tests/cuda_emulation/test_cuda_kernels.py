@@ -21,7 +21,7 @@ SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 
 
 def ninja_file(compiler, torch_headers):
-    """Paths are relative to build/cuda_emulation, so the checkout's own may hold anything."""
+    """Paths are relative to a folder in build/, so the checkout's own may hold anything."""
     tests, csrc = "../../tests/cuda_emulation", "../../csrc"
     includes = f"-I{tests}/include -I{csrc} -isystem {shlex.quote(str(torch_headers))}"
     command = f"{compiler} -std=c++20 -g1 -Wall -Wextra -Wno-unknown-pragmas {includes}"
@@ -47,7 +47,7 @@ def ninja_file(compiler, torch_headers):
 
 @pytest.fixture(scope="module")
 def programs():
-    folder = ROOT / "build/cuda_emulation"
+    folder = ROOT / f"build/cuda_emulation-{torch.__version__}"
     folder.mkdir(parents=True, exist_ok=True)
     headers = Path(torch.__file__).parent / "include"
     (folder / "build.ninja").write_text(ninja_file(os.environ.get("CXX", "g++"), headers))
