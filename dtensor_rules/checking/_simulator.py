@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from dtensor_rules._compat import simulation
+from dtensor_rules._compat import dispatcher, simulation
 from dtensor_rules._compat.simulation import Gather, SimulatedMesh
 
 _T = TypeVar("_T")
@@ -116,6 +116,7 @@ class Simulator:
     """Its threads last until it is closed, since DTensor keeps its caches by thread."""
 
     def __init__(self, device: torch.device) -> None:
+        dispatcher.allow_fake_modes_on_threads()
         self._device = device
         self._surroundings = _surroundings(device)
         self._ranks: list[_Rank] = []
