@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from build_support.compile import job_count
@@ -24,6 +25,9 @@ _EMULATION = "tests/cuda_emulation"
 _GCC_ONLY = {"-fopenmp", "-Wno-maybe-uninitialized", *GCC_SCHEDULING}
 # libstdc++ 12's own std::stable_sort calls a deprecated function, and clang reports it.
 _CLANG_ONLY = ["-Wno-deprecated-declarations"]
+# Headers take most of the time, so each of these folders is read as one file. Names must
+# therefore differ between the files of one, anonymous namespaces included.
+_JOINED = ["csrc/ops", "csrc/python", "csrc/dispatch", "csrc/rules", "csrc/kernels/cuda"]
 
 
 def _units(sources: list[Path]) -> list[Unit]:
@@ -52,6 +56,17 @@ def _units(sources: list[Path]) -> list[Unit]:
     return units
 
 
+def _join(units: list[Unit]) -> list[Unit]:
+    joined = []
+    for folder in map(Path, _JOINED):
+        if members := [unit for unit in units if unit.source.parent == folder]:
+            source = Path("build/tidy", f"{folder.name}.cpp")
+            (ROOT / source).parent.mkdir(parents=True, exist_ok=True)
+            (ROOT / source).write_text("".join(f'#include "../../{m.source}"\n' for m in members))
+            joined.append(replace(members[0], source=source))
+    return joined + [unit for unit in units if str(unit.source.parent) not in _JOINED]
+
+
 def _passes(unit: Unit) -> bool:
     flags = [flag for flag in unit.flags if flag not in _GCC_ONLY]
     command = ["clang-tidy", "--quiet", str(unit.source), "--", *flags, *_CLANG_ONLY]
@@ -62,10 +77,10 @@ def _passes(unit: Unit) -> bool:
 
 
 def main(files: list[str]) -> int:
-    units = _units(sorted(Path(file) for file in files if file.endswith((".cpp", ".cu"))))
+    units = _join(_units(sorted(Path(file) for file in files if file.endswith((".cpp", ".cu")))))
     with ThreadPoolExecutor(job_count()) as pool:
         failed = list(pool.map(_passes, units)).count(False)
-    print(f"clang-tidy: {failed} of {len(units)} files have findings")
+    print(f"clang-tidy: {failed} of {len(units)} translation units have findings")
     return int(failed > 0)
 
 

@@ -8,7 +8,7 @@
 #include "ops/backends.h"
 #include "ops/tensors.h"
 
-namespace dtensor_rules::ops {
+namespace dtensor_rules::ops::add_op {
 namespace {
 
 constexpr Checks kCheck("dtensor_rules::add");
@@ -73,4 +73,4 @@ TORCH_LIBRARY_FRAGMENT(dtensor_rules, library) {
   register_autocast(library, "add", {Cast::kWidest, Cast::kWidest});
 }
 
-}  // namespace dtensor_rules::ops
+}  // namespace dtensor_rules::ops::add_op

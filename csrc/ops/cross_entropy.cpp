@@ -11,7 +11,7 @@
 #include "ops/losses.h"
 #include "ops/tensors.h"
 
-namespace dtensor_rules::ops {
+namespace dtensor_rules::ops::cross_entropy_op {
 namespace {
 
 constexpr Checks kCheck("dtensor_rules::cross_entropy");
@@ -110,4 +110,4 @@ TORCH_LIBRARY_FRAGMENT(dtensor_rules_local, library) {
          DTENSOR_RULES_KERNELS(measure));
 }
 
-}  // namespace dtensor_rules::ops
+}  // namespace dtensor_rules::ops::cross_entropy_op

@@ -15,7 +15,7 @@
 #include "ops/losses.h"
 #include "ops/tensors.h"
 
-namespace dtensor_rules::ops {
+namespace dtensor_rules::ops::linear_cross_entropy_op {
 namespace {
 
 constexpr Checks kCheck("dtensor_rules::linear_cross_entropy");
@@ -360,4 +360,4 @@ TORCH_LIBRARY_FRAGMENT(dtensor_rules_local, library) {
          DTENSOR_RULES_KERNELS(measure));
 }
 
-}  // namespace dtensor_rules::ops
+}  // namespace dtensor_rules::ops::linear_cross_entropy_op

@@ -9,7 +9,7 @@
 #include "ops/backends.h"
 #include "ops/tensors.h"
 
-namespace dtensor_rules::ops {
+namespace dtensor_rules::ops::rms_norm_op {
 namespace {
 
 constexpr Checks kCheck("dtensor_rules::rms_norm");
@@ -234,4 +234,4 @@ TORCH_LIBRARY_FRAGMENT(dtensor_rules_local, library) {
          DTENSOR_RULES_KERNELS(finish_backward));
 }
 
-}  // namespace dtensor_rules::ops
+}  // namespace dtensor_rules::ops::rms_norm_op

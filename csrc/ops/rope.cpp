@@ -10,7 +10,7 @@
 #include "ops/backends.h"
 #include "ops/tensors.h"
 
-namespace dtensor_rules::ops {
+namespace dtensor_rules::ops::rope_op {
 namespace {
 
 template <bool kTransposed>
@@ -138,4 +138,4 @@ TORCH_LIBRARY_FRAGMENT(dtensor_rules, library) {
   register_autocast(library, "rope", {Cast::kNone, Cast::kFitting, Cast::kFitting});
 }
 
-}  // namespace dtensor_rules::ops
+}  // namespace dtensor_rules::ops::rope_op

@@ -10,7 +10,7 @@
 #include "ops/backends.h"
 #include "ops/tensors.h"
 
-namespace dtensor_rules::ops {
+namespace dtensor_rules::ops::softmax_op {
 namespace {
 
 template <bool kLog>
@@ -201,4 +201,4 @@ TORCH_LIBRARY_FRAGMENT(dtensor_rules_local, library) {
          DTENSOR_RULES_KERNELS(finish_backward));
 }
 
-}  // namespace dtensor_rules::ops
+}  // namespace dtensor_rules::ops::softmax_op

@@ -9,7 +9,7 @@
 #include "ops/backends.h"
 #include "ops/tensors.h"
 
-namespace dtensor_rules::ops {
+namespace dtensor_rules::ops::swiglu_op {
 namespace {
 
 constexpr Checks kCheck("dtensor_rules::swiglu");
@@ -159,4 +159,4 @@ TORCH_LIBRARY_FRAGMENT(dtensor_rules, library) {
   register_autocast(library, "swiglu", {Cast::kWidest, Cast::kWidest});
 }
 
-}  // namespace dtensor_rules::ops
+}  // namespace dtensor_rules::ops::swiglu_op
