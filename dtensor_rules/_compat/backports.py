@@ -37,6 +37,6 @@ def _gather_contiguously() -> None:
 
 
 def apply() -> None:
-    if TorchVersion(torch.__version__) < (2, 13):
+    if TorchVersion(torch.__version__) < "2.13":
         _move_packed_shards()
         _gather_contiguously()
