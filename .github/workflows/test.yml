@@ -24,7 +24,7 @@ jobs:
       matrix:
         include:
           - { torch: "torch==2.11.*", python: "3.10" }
-          - { torch: "torch==2.13.*", python: "3.11" }
+          - { torch: "torch==2.13.*", python: "3.11", install: true }
           - { torch: "torch==2.14.*", python: "3.12", lint: true }
           - { torch: "torch", python: "3.13" } # the newest release
     env:
@@ -36,8 +36,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - name: Install clang for the fuzzer
-        run: sudo apt-get update && sudo apt-get install -y clang libclang-rt-dev
+      - name: Install ccache, and clang for the fuzzer
+        run: sudo apt-get update && sudo apt-get install -y ccache clang libclang-rt-dev
       - run: make test PYTHON=python TORCH="$TORCH"
       - if: matrix.lint
         run: make lint PYTHON=python TORCH="$TORCH"
+      - if: matrix.install
+        run: make test-install PYTHON=python TORCH="$TORCH"

@@ -13,7 +13,7 @@ extension = (CUDAExtension if with_cuda else CppExtension)(
     "custom_op._ops",
     ["csrc/bias_silu.cpp", *(["csrc/bias_silu_cuda.cu"] if with_cuda else [])],
     include_dirs=[dtensor_rules.get_include()],
-    extra_compile_args={"cxx": ["-std=c++20", "-O2", "-g0"], "nvcc": ["-std=c++20", "-O2"]},
+    extra_compile_args={"cxx": ["-std=c++20", "-g0"], "nvcc": ["-std=c++20", "-O2"]},
     define_macros=[("WITH_CUDA", None)] if with_cuda else [],
 )
 

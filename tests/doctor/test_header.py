@@ -67,7 +67,7 @@ def test_example_project(tmp_path):
     if dr._C.with_cuda:
         # Torch looks for the toolkit beside nvcc, which fails where that is a wrapper script.
         environment |= {"FORCE_CUDA": "1", "CUDA_HOME": choose_toolkit(require_torch()).home}
-    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "CFLAGS": "-O0", "CXXFLAGS": "-O0"}
 
     def python(*words):
         subprocess.run([sys.executable, *words], cwd=tmp_path, env=environment, check=True)
