@@ -70,3 +70,10 @@ def resolve_op(op: object) -> OpOverload:
         fix = "For a function, use dtensor_rules.wrap." if callable(op) else "Pass one of those."
         raise RuleError(f"{op!r} is not an op, its name, or a torch.library.custom_op. {fix}")
     return op
+
+
+def spelled(op: object) -> str:
+    """namespace::name, and the overload if `op` names one. The op need not exist."""
+    text = str(op if isinstance(op, str | OpOverloadPacket) else resolve_op(op))
+    match = _NAME.fullmatch(text.strip())
+    return f"{match[1]}::{'.'.join(filter(None, match.groups()[1:]))}" if match else text

@@ -43,10 +43,7 @@ class RMSNorm(torch.nn.RMSNorm):
                 f"RMSNorm: x has shape {list(x.shape)}, but must end in normalized_shape, "
                 f"{list(self.normalized_shape)}."
             )
-        eps = self.eps
-        if eps is None:
-            eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
         if dims == 1:
-            return rms_norm(x, self.weight, eps)
+            return rms_norm(x, self.weight, self.eps)
         weight = self.weight.flatten() if self.elementwise_affine else None
-        return rms_norm(x.flatten(-dims), weight, eps).view(x.shape)
+        return rms_norm(x.flatten(-dims), weight, self.eps).view(x.shape)

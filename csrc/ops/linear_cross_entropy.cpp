@@ -28,9 +28,11 @@ void check_inputs(const Checks& check, const at::Tensor& hidden, const at::Tenso
   check_target(check, {"hidden", hidden}, target);
   check.same_device({"weight", weight}, {"hidden", hidden});
   check.same_dtype({"weight", weight}, {"hidden", hidden});
-  TORCH_CHECK(weight.dim() == 2, check.op(), ": weight has shape ", weight.sym_sizes(),
-              ". Give it the shape [classes, ", hidden.sym_size(-1), "].");
-  check.shape({"weight", weight}, {weight.sym_size(0), hidden.sym_size(-1)}, {"hidden", hidden});
+  TORCH_SYM_CHECK(
+      weight.dim() == 2 ? weight.sym_size(1).sym_eq(hidden.sym_size(-1)) : c10::SymBool(false),
+      check.op(), ": weight has shape ", weight.sym_sizes(), ", and hidden has shape ",
+      hidden.sym_sizes(), ". Give weight the shape [classes, ", hidden.sym_size(-1),
+      "], as in torch.nn.Linear.");
 }
 
 struct Span {

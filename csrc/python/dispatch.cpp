@@ -1,5 +1,7 @@
+#include <c10/core/StorageImpl.h>
 #include <pybind11/pybind11.h>
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -64,11 +66,18 @@ py::list take_declared_rules() {
   return rules;
 }
 
+// Torch binds this only in its CUDA builds.
+void refuse_data_pointer(std::uintptr_t storage, const std::string& message) {
+  reinterpret_cast<c10::StorageImpl*>(storage)
+      ->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+}
+
 }  // namespace
 
 void bind_dispatch(py::module_& m) {
   m.def("recompute_table", &dispatch::recompute_table);
   m.def("replace_schema", &dispatch::replace_schema);
+  m.def("refuse_data_pointer", &refuse_data_pointer);
   m.def("start_trace", &start_trace);
   m.def("note_in_trace", &dispatch::note);
   m.def("stop_trace", &stop_trace);

@@ -25,7 +25,10 @@ class Parser {
     do {
       add(rule_.operands, kMaxPatterns, "operands", peek().at) = operand();
     } while (accept(","));
-    expect("->", kRuleForm);
+    const bool operand_follows =
+        peek().kind == Token::Kind::kWord && tokens_[next_ + 1].text == "[";
+    expect("->", operand_follows ? "Put a comma between operands, and -> before the results."
+                                 : kRuleForm);
     if (!at_end() && peek().text != ";") {
       do {
         add(rule_.results, kMaxPatterns, "results", peek().at) = result();
@@ -110,6 +113,9 @@ class Parser {
     }
     if (at_clause()) {
       unexpected("'['", "Put a semicolon before a clause, as in -> [m n]; once bias.");
+    }
+    if (peek().text == "avg") {
+      unexpected("'['", "Write mean, which also weighs uneven shards rightly.");
     }
     if (peek().text != "[") {
       unexpected("'['",

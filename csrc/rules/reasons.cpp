@@ -115,7 +115,7 @@ std::string Plan::reason(size_t tensor, int mesh_dim) const {
       text += factor.whole_because;
     } else if (!split.choices[mesh_dim].splits(extent.factor)) {
       text += against(problem, call_.mesh, split, mesh_dim, {Choice::Kind::kSplit, extent.factor},
-                      "splitting " + factor.name);
+                      factor.name.starts_with("...") ? "splitting it" : "splitting " + factor.name);
     } else if (factor.packed) {
       text += "each rank needs its part of every packed piece (_StridedShard)";
     } else {

@@ -315,7 +315,7 @@ def without_data(cls: type[torch.Tensor], like: torch.Tensor, message: str) -> A
     wrapper = torch.Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=like.device
     )
-    torch._C._set_storage_data_ptr_access_error_msg(wrapper.untyped_storage()._cdata, message)
+    _C.refuse_data_pointer(wrapper.untyped_storage()._cdata, message)
     return wrapper
 
 

@@ -48,8 +48,12 @@ def _edits(bench: Bench, draft: Draft, failure: Failure) -> Iterator[tuple[str, 
         )
 
 
-def _mends(bench: Bench, edited: Bench, choice: str) -> bool:
+def _mends(bench: Bench, draft: Draft, choice: str) -> bool:
     """An edit such as a result's word holds for other choices too, and must not break those."""
+    try:
+        edited = bench.with_draft(draft)
+    except RuleError:  # at odds with a clause that the rule has already
+        return False
     others = (other for other in bench.options().choices if other != choice)
     return edited.passes(choice) and all(edited.passes(c) or not bench.passes(c) for c in others)
 
@@ -100,7 +104,8 @@ def found_by_search(bench: Bench) -> str:
         with contextlib.suppress(RuleError, ShardingError):
             draft, failure = discover(bench, _SPLITS_TRIED)
             if failure is None:
-                return f"\nThis rule passes on the sample: {Rule(str(draft))}"
+                found = Rule(str(draft))
+                return f"\nThis rule, with factor names of its own, passes on the sample: {found}"
     return ""
 
 
@@ -116,7 +121,7 @@ def cure(bench: Bench, failure: Failure) -> str:
         return "The rule does not describe what the op returns." + found_by_search(bench)
     draft = Draft.of(rule.rule)
     for text, edited in _edits(bench, draft, failure):
-        if _mends(bench, bench.with_draft(edited), choice):
+        if _mends(bench, edited, choice):
             return text
     if choice.startswith(LINEAR):
         names = choice.removeprefix(LINEAR)
@@ -128,6 +133,7 @@ def cure(bench: Bench, failure: Failure) -> str:
         )
     dim = choice if choice.isidentifier() else f"dim {choice[4:-1]} of the ..."
     return (
-        f"The op cannot be split along {dim} in this way. Keep that dim whole by writing _ for it, "
-        "or handle it in a collective function." + found_by_search(bench)
+        f"The op cannot be split along {dim} as this rule says. Correct the results and clauses, "
+        "keep that dim whole by writing _ for it, or handle it in a collective function."
+        + found_by_search(bench)
     )

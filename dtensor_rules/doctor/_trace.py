@@ -9,6 +9,7 @@ import torch
 
 from dtensor_rules import _C
 from dtensor_rules._compat import dispatcher
+from dtensor_rules._schema import own_op_or, spelled
 from dtensor_rules.doctor._rules import noting_plans
 
 # Torch's own bookkeeping around __torch_dispatch__, which no op registers for.
@@ -83,10 +84,12 @@ class Trace:
 
     events: list[Event] = field(default_factory=list)
 
-    def find(self, name: str) -> list[Event]:
-        """The calls of an op, such as "aten::add.Tensor" or "aten::add", at any depth."""
+    def find(self, name: object) -> list[Event]:
+        """The calls of an op at any depth: "aten::add.Tensor", "aten::add", or the op itself."""
+        name = spelled(own_op_or(name))
         everything = (event for root in self.events for event in root.walk())
-        return [e for e in everything if e.kind == "op" and name in (e.name, e.name.split(".")[0])]
+        ops = (event for event in everything if event.kind == "op")
+        return [e for e in ops if name in (e.name, f"{e.name}.default", e.name.split(".")[0])]
 
     def format(self, depth: int | None = None) -> str:
         """The listing, down to ops that are nested `depth` deep."""

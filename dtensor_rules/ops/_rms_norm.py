@@ -10,20 +10,24 @@ _add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = torch.ops.dtensor_rules.ad
 _local = torch.ops.dtensor_rules_local
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float = 1e-6) -> Tensor:
+def _epsilon(x: Tensor, eps: float | None) -> float:
+    return torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float | None = 1e-6) -> Tensor:
     """``x * rsqrt(mean(x * x) + eps) * weight`` over the last dim, in the dtype of ``x``.
 
     ``weight`` has shape ``[x.shape[-1]]`` and the dtype of ``x``, or float32 for a 16-bit ``x``.
-    ``None`` stands for ones.
+    ``None`` stands for ones, and for ``eps`` means what it does in ``torch.nn.RMSNorm``.
     """
-    return _rms_norm(x, weight, eps)
+    return _rms_norm(x, weight, _epsilon(x, eps))
 
 
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = 1e-6
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float | None = 1e-6
 ) -> tuple[Tensor, Tensor]:
     """``rms_norm(x + residual, weight, eps)`` and ``x + residual``, for tensors of one shape."""
-    return _add_rms_norm(x, residual, weight, eps)
+    return _add_rms_norm(x, residual, weight, _epsilon(x, eps))
 
 
 def _split_add(

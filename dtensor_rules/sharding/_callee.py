@@ -1,5 +1,6 @@
 """An op or a function together with its rule. C++ keeps its routes, and calls back for the rest."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from dtensor_rules import _C
 from dtensor_rules._compat.tracing import hidden_from_dynamo, tree_leaves
 from dtensor_rules._errors import RuleError, ShardingError
-from dtensor_rules.sharding import _compile_cache, _observers
+from dtensor_rules.sharding import _compile_cache, _observers, _probe
 from dtensor_rules.sharding._checked_rule import RuleSource, keyed_by
 from dtensor_rules.sharding._explanation import Explanation
 from dtensor_rules.sharding._operands import Args, Kwargs, by_key
@@ -60,6 +61,7 @@ class Callee:
         self.collective = collective
         self.mutated = {p.name for p in signature.parameters.values() if p.mutated}
         self.whole_because = ""
+        self._may_be_random = True
         self.calls = _C.Calls(self.above_autograd)
         self._keyed: dict[str, int | None] = {}
         self._key_by(self.source.keyed)
@@ -124,7 +126,27 @@ class Callee:
         route = self.route(args, kwargs)
         _observers.announce_plan(route)
         _observers.announce_call(route)
-        return None if route.traced else route, _first_use(self, route, args, kwargs)
+        if route.traced:
+            return None, _first_use(self, route, args, kwargs)
+        if self._may_be_random and route.ranks.mesh.size() > 1:
+            return route, self._watch_for_randomness(route, args, kwargs)
+        return route, _first_use(self, route, args, kwargs)
+
+    def _watch_for_randomness(self, route: Route, args: Args, kwargs: Kwargs) -> Any:
+        self._may_be_random = False
+        device = route.tensors(args, kwargs)[0].device
+        before = _probe.random_state(device)
+        results = _first_use(self, route, args, kwargs)
+        # Not an error: a rank with an empty shard may draw nothing, and would go on alone.
+        if _probe.random_state(device) != before:
+            warnings.warn(
+                f"{self.name} drew random numbers, so it does not match one process: equal seeds "
+                "repeat values in every shard, and unequal seeds make replicas differ. Draw them "
+                "as a DTensor, and pass that as an argument.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return results
 
     @hidden_from_dynamo
     def run(self, route: Route, args: Args, kwargs: Kwargs) -> Any:

@@ -41,6 +41,8 @@ def _check_names(rule: CheckedRule, signature: Signature, values: dict[str, Any]
             raise ShardingError(f"{signature.name} has no argument {name}. It takes {known}.")
     for parameter in rule.roles["operand"]:
         value = values.get(parameter.name)
+        if type(value) is int and value >= 0:  # as `verify` reads it: a tensor of one dim
+            value = values[parameter.name] = TensorSample((value,))
         for item in value if isinstance(value, list) else [value]:
             if not isinstance(item, TensorSample | None):
                 raise ShardingError(f"{parameter.name}: {item!r} is not a tensor. {TENSOR_FORM}")

@@ -1,5 +1,6 @@
 """Watches the first call of a function for what a schema would have declared."""
 
+import ctypes
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -32,10 +33,11 @@ class Snapshot:
 
 
 def random_state(device: torch.device) -> bytes:
+    """Calls no op, so dispatch modes and traces see nothing of it."""
     states = [torch.get_rng_state()]
-    if device.type == "cuda":
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
         states.append(torch.cuda.get_rng_state(device))
-    return b"".join(state.numpy().tobytes() for state in states)
+    return b"".join(ctypes.string_at(state.data_ptr(), state.nbytes) for state in states)
 
 
 def captured_parameter(results: Iterable[torch.Tensor]) -> torch.Tensor | None:

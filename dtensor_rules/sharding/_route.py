@@ -116,7 +116,8 @@ class Route:
             return
         raise ShardingError(
             f"{self.name}: {operand.label} is a plain tensor of shape {tuple(operand.shape)} among "
-            "DTensors. Make it a DTensor or, if every rank holds the same values, add "
+            "DTensors. Make it a DTensor with distribute_tensor, or by parallelizing its module. "
+            "If the rule is yours and every rank holds the same values, you can instead add "
             f"'; plain {self.rule.name_for(operand.name)}' to the rule."
         )
 

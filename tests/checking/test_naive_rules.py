@@ -214,3 +214,13 @@ def test_a_cure_breaks_no_other_split():
     rule = "grad[m n], weight[n k] -> sum[m k], sum[n]"
     with pytest.raises(dr.RuleViolation, match="cannot be split along k"):
         dr.verify(gradients, (randn(4, 6), randn(6, 8)), rule=rule)
+
+
+@pytest.mark.parametrize("clauses", ["once bias", "linear x; once bias", "plain bias; once bias"])
+def test_a_cure_that_the_rule_has_already_does_not_hide_the_violation(clauses):
+    def layer(x, w, bias):
+        return (x @ w.T + bias).relu()
+
+    rule = f"x[m k], w[n k], bias[n] -> sum[m n]; {clauses}"
+    with pytest.raises(dr.RuleViolation, match=r"split along k|not linear in x"):
+        dr.verify(layer, (randn(6, 4), randn(6, 4, seed=1), randn(6)), rule=rule)

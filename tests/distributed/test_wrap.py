@@ -225,3 +225,14 @@ def test_strict_mode_refuses_before_any_collective(mesh):
         with pytest.raises(dr.ShardingError, match=r"gradient of .*result 0 .*Strict mode"):
             result.backward(rows)
     assert isinstance(flip(rows), DTensor)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_random_numbers_get_a_warning(mesh):
+    x, rule, drop = spread(randn(12), mesh, Shard(0)), "x[m] -> [m]", torch.nn.Dropout().forward
+    untagged = Kernel("drop(Tensor x) -> Tensor", drop).op
+    dr.register(untagged, rule)
+    for random in (dr.wrap(lambda x: drop(x), rule), untagged):
+        with pytest.warns(RuntimeWarning, match="drew random numbers"):
+            random(x)
+    assert_same(dr.wrap(lambda x: 2 * x, rule)(x), 2 * randn(12))

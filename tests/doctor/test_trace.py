@@ -103,3 +103,14 @@ def test_plan_and_collectives(ops, mesh):
         assert ["splits m" in event.name for event in events if event.kind == "plan"] == [True]
         assert [" of b " in event.name for event in events if event.kind == "collective"] == [True]
         assert any("c10d" in event.name for event in events if event.kind == "op")
+
+
+def test_find_takes_every_form_of_an_op():
+    with dr.trace() as trace:
+        dr.ops.softmax(torch.ones(2))
+    packet = torch.ops.dtensor_rules.softmax
+    names = ("dtensor_rules::softmax.default", "dtensor_rules.softmax")
+    found = trace.find("dtensor_rules::softmax")
+    assert len(found) == 1
+    assert all(trace.find(op) == found for op in (*names, packet, packet.default, dr.ops.softmax))
+    assert trace.find("no::such") == []

@@ -27,6 +27,7 @@ assert dr.__file__.startswith(sys.prefix), dr.__file__
 x = torch.randn(3, 33)
 torch.testing.assert_close(dr.ops.softmax(x), x.softmax(-1))
 assert dr.rules()
+assert "catch-all" not in [finding.code for finding in dr.diagnose("aten::selu", (x,))]
 print(torch.__version__)
 """
 

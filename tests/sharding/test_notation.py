@@ -73,6 +73,8 @@ def test_an_error_points_at_its_place():
         ("", "expected the name of an argument"),
         ("x[m]", "expected '->'"),
         ("x[m -> [m]", "expected a dim or ']'"),
+        ("x[m] w[m] -> [m]", "Put a comma between operands"),
+        ("x[m] -> avg[]", "Write mean"),
         ("x[m] -> y[m]", "A result has no name"),
         ("x[m] -> [m], linear x", "Put a semicolon before a clause"),
         ("x[m] -> [m], n = size(m)", "Put a semicolon before a clause"),
