@@ -25,7 +25,7 @@ _CONSTANTS = {"none": None, "true": True, "false": False}
 TENSOR_FORM = (
     "Write a tensor as SHAPE[:PLACEMENTS][:DTYPE][:LOW..HIGH], such as 8x16:S0,R:bfloat16 or "
     "8:int64:0..9. "
-    "One with a single dim needs the colon, as in 16:, and () has no dims."
+    "16: has a single dim, and () has none."
 )
 
 

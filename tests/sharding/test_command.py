@@ -51,7 +51,7 @@ def test_explain_says_why(capsys, words, why):
         (["a=8x8:Q", "b=8x8", "--mesh", "2"], "neither a dtype nor a placement"),
         (["a=8xx8", "b=8x8", "--mesh", "2"], "is not a shape"),
         (["a=8x8", "b=4x8", "--mesh", "2"], "k is 8 by a"),
-        (["a=8x8", "b=8", "--mesh", "2"], "needs the colon"),
+        (["a=8x8", "b=1.5", "--mesh", "2"], "is not a tensor"),
         (["a=8x8", "b=8x8", "--mesh", "0"], "is not a mesh shape"),
         (["a=8x8", "b=8x8", "c", "--mesh", "2"], "Write NAME=VALUE"),
         (["a=8x8", "b=8x8", "--mesh", "2", "--import", "no_such_module"], "cannot import"),
@@ -71,3 +71,12 @@ def test_list_loads_the_users_module(tmp_path):
     command = ["-m", "dtensor_rules", "list", "mine", "--import", str(tmp_path / "my_ops.py")]
     done = subprocess.run([sys.executable, *command], capture_output=True, text=True, check=True)
     assert done.stdout == "mine::f  x[m n] -> [m n]\n"
+
+
+def test_a_count_for_a_tensor_is_its_one_dim(capsys):
+    for length in ("6", "6:"):
+        assert (
+            main(["explain", "x[m n], w[n] -> [m n]", "x=4x6:S1", f"w={length}", "--mesh=2"]) == 0
+        )
+    out = capsys.readouterr().out
+    assert out == 2 * out[: len(out) // 2]
