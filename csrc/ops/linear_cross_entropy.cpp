@@ -13,6 +13,7 @@
 #include "ops/autograd.h"
 #include "ops/backends.h"
 #include "ops/losses.h"
+#include "ops/shards.h"
 #include "ops/tensors.h"
 
 namespace dtensor_rules::ops::linear_cross_entropy_op {
@@ -272,14 +273,22 @@ Gradients backward(const at::Tensor& grad, const at::Tensor& hidden, const at::T
   return sums.finish();
 }
 
-// A 16-bit weight would need a float32 copy of its whole gradient, and losses by token have no
-// gradient of their own until backward brings their weights.
+// Whether forward should compute the gradients too. A 16-bit weight would need a float32 copy of
+// its whole gradient, and losses by token have no gradient of their own until backward brings their
+// weights. Where the loss needs a collective, the ranks would also have to sum the gradients, which
+// backward can leave Partial.
+bool differentiates_early(Arguments args) {
+  const at::ScalarType dtype = args[0].toTensor().scalar_type();
+  const std::string_view reduction = args[5].toStringView();
+  const auto divided = [&](std::size_t i) { return is_divided(args[i].toTensor()); };
+  return widened(dtype) == dtype && reduction != "none" && !divided(1) &&
+         (reduction == "sum" || (!divided(0) && !divided(2)));
+}
+
 Values record(Arguments args) {
-  const at::Tensor& hidden = args[0].toTensor();
-  const bool early =
-      widened(hidden.scalar_type()) == hidden.scalar_type() && args[5].toStringView() != "none";
+  const bool early = differentiates_early(args);
   Values all = args.vec();
-  all.emplace_back(early && hidden.requires_grad());
+  all.emplace_back(early && args[0].toTensor().requires_grad());
   all.emplace_back(early && args[1].toTensor().requires_grad());
   return call_op("dtensor_rules::linear_cross_entropy_forward", std::move(all));
 }

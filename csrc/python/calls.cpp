@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "ops/shards.h"
 #include "python/bindings.h"
 #include "python/dtensors.h"
 #include "rules/lru_cache.h"
@@ -386,11 +387,19 @@ void count_versions_with(py::handle tensor, py::handle twin) {
   }
 }
 
+bool is_divided_dtensor(const at::Tensor& tensor) {
+  const py::gil_scoped_acquire gil;
+  const py::object value = checked(THPVariable_Wrap(tensor));
+  return dtensors->holds(value.ptr()) &&
+         dtensors->distribution(value).first.attr("divided").cast<bool>();
+}
+
 }  // namespace
 
 void bind_calls(py::module_& m) {
   m.def("use_dtensor", [](py::object type, py::object identify) {
     dtensors = new DTensors(std::move(type), std::move(identify));
+    ops::is_divided_dtensor = is_divided_dtensor;
   });
   m.def("distribution", [](py::handle dtensor) { return dtensors->distribution(dtensor).first; });
   m.def("set_observed", [](bool observed) { dtensors->observed = observed; });

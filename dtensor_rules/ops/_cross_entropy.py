@@ -8,6 +8,7 @@ from dtensor_rules.sharding import ShardContext, register
 
 _cross_entropy: Callable[..., Tensor] = torch.ops.dtensor_rules.cross_entropy.default
 _linear_cross_entropy: Callable[..., Tensor] = torch.ops.dtensor_rules.linear_cross_entropy.default
+_linear_cross_entropy_backward = torch.ops.dtensor_rules.linear_cross_entropy_backward.default
 _local = torch.ops.dtensor_rules_local
 
 Reduction = Literal["mean", "sum", "none"]
@@ -91,8 +92,20 @@ def _split_linear(shard: ShardContext, *operands: Tensor, **options: Any) -> Ten
 
 
 def _split_linear_forward(shard: ShardContext, *args: Any) -> object:
-    # No rank knows the normalizers or the count in time to compute gradients on the way.
-    return (*_split_loss("linear_cross_entropy", shard, args[:3], *args[3:6]), None, None)
+    operands, (*options, reduction), wanted = args[:3], args[3:6], args[6:]
+    loss, normalizers, count = _split_loss("linear_cross_entropy", shard, operands, *args[3:6])
+    if not any(wanted):
+        return loss, normalizers, count, None, None
+    # The gradients of the summed loss need all ranks' statistics, and so a second pass.
+    one, classes, start = loss.new_ones(()), shard.size("v"), shard.offset("v")
+    by_hidden, by_weight = _linear_cross_entropy_backward(
+        one, *operands, normalizers, None, classes, *options, start, *wanted
+    )
+    if by_hidden is not None:
+        by_hidden = shard.all_reduce(by_hidden, "v")
+    if by_weight is not None and reduction == "mean":  # only then is ... a collective factor
+        by_weight = shard.all_reduce(by_weight, "...")
+    return loss, normalizers, count, by_hidden, by_weight
 
 
 def _rule(operands: str, saved: str = "", clauses: str = "") -> Callable[[str], str]:

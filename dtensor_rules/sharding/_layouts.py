@@ -142,6 +142,7 @@ class Distribution:
         self.bare_spec = dtensor.without_meta(spec)
         # Results may take this spec. Compiled graphs forget anything else about one.
         self.usual = dtensor.is_told_by_placements(spec)
+        self.divided = not all(isinstance(placement, Replicate) for placement in spec.placements)
         self.layout = layout_of(
             spec.placements,
             ranks.shape,

@@ -7,7 +7,7 @@ import torch
 
 import dtensor_rules as dr
 from tests.checking.ops import randn
-from tests.op_table import OPS
+from tests.op_table import OPS, Sample
 
 
 def _reached(subject, args, kwargs=None):
@@ -20,20 +20,37 @@ def _registered(namespace):
     return {name for name in dr.rules() if name.startswith(f"{namespace}::")}
 
 
-def test_the_fused_ops():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_fused_ops(dtype):
     reached = set()
     for op in OPS:
-        reached |= _reached(op.overload, op.typical.tensors(torch.bfloat16), op.typical.kwargs)
-    assert reached == _registered("dtensor_rules")
+        reached |= _reached(op.overload, op.typical.tensors(dtype), op.typical.kwargs)
+    # In float32, one process has this op's gradients from forward.
+    spared = {"dtensor_rules::linear_cross_entropy_backward"} if dtype == torch.float32 else set()
+    assert reached == _registered("dtensor_rules") - spared
 
 
+@pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_the_other_rules_of_the_loss(reduction):
-    args = randn(5, 7), torch.tensor([0, 6, -100, 3, 3])
+def test_the_other_rules_of_the_losses(name, reduction):
+    operands = [randn(5, 7)] if name == "cross_entropy" else [randn(5, 3), randn(7, 3)]
+    args = *operands, torch.tensor([0, 6, -100, 3, 3])
     options = {"reduction": reduction, "label_smoothing": 0.1}
-    assert "dtensor_rules::cross_entropy_backward" in _reached(
-        "dtensor_rules::cross_entropy", args, options
-    )
+    assert f"dtensor_rules::{name}_forward" in _reached(f"dtensor_rules::{name}", args, options)
+
+
+@pytest.mark.parametrize(
+    ("name", "sample"),
+    [
+        ("softmax", Sample((5, 6), dim=0, half_to_float=True)),
+        ("rms_norm", Sample((5, 6), None)),
+        ("add_rms_norm", Sample((5, 6), (5, 6), None)),
+        ("rope", Sample((5, 6), (5, 6), (5, 6), interleaved=True)),
+    ],
+)
+def test_other_arguments(name, sample):
+    args = sample.tensors(torch.float16)
+    assert len(_reached(f"dtensor_rules::{name}", args, sample.kwargs)) == 2
 
 
 def _deform_sample(groups, offset_groups, use_mask):

@@ -9,6 +9,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 import dtensor_rules as dr
 from dtensor_rules.testing import assert_matches_one_process
 from tests.distributed.support import Kernel, assert_same, collectives, randn, spread
+from tests.op_table import OPS, is_floating
 
 pytestmark = pytest.mark.distributed(world_size=4)
 
@@ -72,6 +73,16 @@ def test_a_mutation_happens_once_and_gradients_flow(mesh, checking):
     x, total = spread(X, mesh, Shard(1), grad=True), spread(X, mesh, Shard(1))
     dr.wrap(accumulate, "x[...], total[...] -> [...]")(x, total).sum().backward()
     assert_same([total, x.grad], [2 * X, X.cos()])
+
+
+@pytest.mark.parametrize("op", OPS, ids=str)
+def test_the_fused_ops_pass(op, make_mesh, checking, caplog):
+    grid = make_mesh((2, 2))
+    tensors = op.typical.tensors()
+    for dims in ((0, 0), (-1, 0)):
+        args = [spread(t, grid, *(Shard(d % t.dim()) for d in dims)) for t in tensors]
+        assert_matches_one_process(op.function, [t.requires_grad_(is_floating(t)) for t in args])
+    assert "skips" not in caplog.text
 
 
 def test_it_says_what_it_skips(mesh, checking, monkeypatch, caplog):

@@ -179,6 +179,39 @@ def test_losses_send_statistics(name, options, mesh, grid):
         assert run(name, where, *loss_case(name, tokens, classes), **options)[1:] == (forward, [])
 
 
+@pytest.mark.parametrize(
+    ("reduction", "tokens", "classes", "again"),
+    [
+        ("mean", False, False, False),
+        ("sum", True, False, False),
+        ("mean", True, False, True),
+        ("sum", False, True, True),
+    ],
+)
+def test_logits_are_recomputed_only_around_a_collective(reduction, tokens, classes, again, mesh):
+    sample, placements = loss_case("linear_cross_entropy", [tokens], [classes])
+    loss = ops.linear_cross_entropy(
+        *distribute(mesh, sample.tensors(), placements), reduction=reduction
+    )
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss.backward()
+    assert ("aten::mm" in {event.name for event in profile.events()}) == again
+
+
+@pytest.mark.parametrize(("reduction", "tokens"), [("mean", False), ("sum", True)])
+def test_early_gradients_take_a_partial_upstream(reduction, tokens, mesh):
+    sample, placements = loss_case("linear_cross_entropy", [tokens], [False])
+    tensors, options = sample.tensors(torch.float64), {"reduction": reduction}
+    found = differentiate(
+        ops.linear_cross_entropy,
+        distribute(mesh, tensors, placements),
+        options,
+        lambda loss: spread(upstream(loss), mesh, Partial()),
+    )
+    reference = BY_NAME["linear_cross_entropy"].reference
+    assert_same(found, differentiate(reference, tensors, options, upstream))
+
+
 @LOSSES
 def test_ranks_whose_tokens_are_all_ignored(name, grid):
     sample, placements = loss_case(name, [True, False], [False, True])
