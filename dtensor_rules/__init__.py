@@ -1,6 +1,7 @@
 """One-line DTensor sharding rules for custom PyTorch ops."""
 
 from dtensor_rules import _C, nn, ops  # noqa: F401  (_C defines the ops)
+from dtensor_rules._compat import backports as _backports
 from dtensor_rules._errors import LoadError, RuleError, RuleViolation, ShardingError
 from dtensor_rules.checking import Coverage, infer, verify
 from dtensor_rules.doctor import (
@@ -51,3 +52,5 @@ __all__ = [
     "verify",
     "wrap",
 ]
+
+_backports.apply()

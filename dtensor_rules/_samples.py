@@ -100,6 +100,13 @@ def parse_value(name: str, text: str) -> Any:
     return (text.startswith("torch.") and _dtype(text)) or text
 
 
+def as_tensors(value: Any) -> Any:
+    """Where a tensor is due, a count is the shape of one with a single dim."""
+    if isinstance(value, list):
+        return list(map(as_tensors, value))
+    return TensorSample((value,)) if type(value) is int and value >= 0 else value
+
+
 def parse_samples(words: Iterable[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for word in words:

@@ -14,7 +14,7 @@ import torch
 
 from dtensor_rules import _loading
 from dtensor_rules._errors import LoadError, RuleViolation, ShardingError
-from dtensor_rules._samples import TensorSample, parse_samples
+from dtensor_rules._samples import TensorSample, as_tensors, parse_samples
 from dtensor_rules._schema import suggest
 from dtensor_rules.checking._infer import inference
 from dtensor_rules.checking._sample import generator
@@ -60,11 +60,9 @@ def _draw(label: str, sample: TensorSample) -> torch.Tensor:
     return (low + (high - low) * torch.rand(sample.shape, generator=source)).to(dtype)
 
 
-def _made(label: str, value: Any, is_tensor: bool, device: str) -> Any:
+def _made(label: str, value: Any, device: str) -> Any:
     if isinstance(value, list):
-        return [_made(f"{label}[{i}]", item, is_tensor, device) for i, item in enumerate(value)]
-    if is_tensor and type(value) is int and value >= 0:
-        value = TensorSample((value,))
+        return [_made(f"{label}[{i}]", item, device) for i, item in enumerate(value)]
     try:
         value = _draw(label, value) if isinstance(value, TensorSample) else value
         return value.to(device) if isinstance(value, torch.Tensor) else value
@@ -96,7 +94,9 @@ def _call(signature: Signature, options: argparse.Namespace) -> tuple[list[Any],
                 f"It takes {', '.join(signature.parameters)}."
             )
         is_tensor = parameter.kind in ("tensor", "tensors")
-        values[parameter.name] = _made(name, value, is_tensor, options.device)
+        values[parameter.name] = _made(
+            name, as_tensors(value) if is_tensor else value, options.device
+        )
     for name, parameter in signature.parameters.items():
         if name not in values and parameter.default is REQUIRED:
             form = {"tensor": "8x16", "tensors": "[8x16,4x16]"}.get(parameter.kind, "VALUE")

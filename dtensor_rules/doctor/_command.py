@@ -12,9 +12,9 @@ from dtensor_rules import _loading
 from dtensor_rules._compat import dispatcher
 from dtensor_rules._compat.dispatcher import OpOverload, pytree
 from dtensor_rules._errors import LoadError, RuleError, ShardingError
-from dtensor_rules._samples import TensorSample, parse_samples
+from dtensor_rules._samples import TensorSample, as_tensors, parse_samples
 from dtensor_rules._schema import resolve_op, suggest
-from dtensor_rules.doctor._calls import Call
+from dtensor_rules.doctor._calls import Call, holds_tensors
 from dtensor_rules.doctor._diagnose import diagnose
 from dtensor_rules.doctor._entry import Entry
 from dtensor_rules.doctor._finding import SEVERITIES, Finding
@@ -67,8 +67,10 @@ def _tensor(sample: TensorSample, generator: torch.Generator) -> torch.Tensor:
 
 def _samples(op: OpOverload, words: list[str]) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(0)
+    tensors = {a.name for a in dispatcher.schema_of(op).arguments if holds_tensors(a)}
+    given = {k: as_tensors(v) if k in tensors else v for k, v in parse_samples(words).items()}
     values: dict[str, Any] = pytree.tree_map_only(
-        TensorSample, lambda sample: _tensor(sample, generator), parse_samples(words)
+        TensorSample, lambda sample: _tensor(sample, generator), given
     )
     try:
         Call.of(op, (), values)

@@ -13,6 +13,7 @@ from dtensor_rules._compat.dispatcher import (
     shares_memory,
 )
 from dtensor_rules.doctor._calls import Call, is_differentiable, tensors_in
+from dtensor_rules.sharding._probe import random_state
 
 Gradients = Sequence[torch.Tensor | None]
 # (call, a gradient for each tensor result, which tensor arguments need one, the results if they
@@ -96,14 +97,6 @@ class KernelCall(torch.autograd.Function):
             return None, *node.backward(*inputs)
 
 
-def _random_state(device: torch.device) -> list[torch.Tensor]:
-    module = getattr(torch, device.type, None)
-    states = [torch.get_rng_state()]
-    if hasattr(module, "get_rng_state"):
-        states.append(module.get_rng_state(device))  # type: ignore[union-attr]
-    return states
-
-
 def recompute_gradients(
     kernel: Kernel,
     call: Call,
@@ -124,9 +117,9 @@ def recompute_gradients(
             else tensor.detach().requires_grad_(need)
             for tensor, need in zip(call.tensors, needed, strict=True)
         ]
-        before = _random_state(call.device) if check_randomness else []
+        before = random_state(call.device) if check_randomness else None
         outputs = tensors_in(call.with_tensors(inputs).map(torch.clone, written).run(kernel))
-        if before and not all(map(torch.equal, before, _random_state(call.device))):
+        if check_randomness and random_state(call.device) != before:
             raise RuntimeError(
                 f"{call.schema.name} draws random numbers, so running it again in backward would "
                 f"give the gradient of another result. {advice}"

@@ -9,7 +9,7 @@ import torch
 
 from dtensor_rules import _C, _loading
 from dtensor_rules._errors import RuleError, ShardingError
-from dtensor_rules._samples import TENSOR_FORM, TensorSample, parse_samples
+from dtensor_rules._samples import TENSOR_FORM, TensorSample, as_tensors, parse_samples
 from dtensor_rules.sharding import _operands
 from dtensor_rules.sharding._checked_rule import CheckedRule
 from dtensor_rules.sharding._explanation import Explanation
@@ -41,8 +41,6 @@ def _check_names(rule: CheckedRule, signature: Signature, values: dict[str, Any]
             raise ShardingError(f"{signature.name} has no argument {name}. It takes {known}.")
     for parameter in rule.roles["operand"]:
         value = values.get(parameter.name)
-        if type(value) is int and value >= 0:  # as `verify` reads it: a tensor of one dim
-            value = values[parameter.name] = TensorSample((value,))
         for item in value if isinstance(value, list) else [value]:
             if not isinstance(item, TensorSample | None):
                 raise ShardingError(f"{parameter.name}: {item!r} is not a tensor. {TENSOR_FORM}")
@@ -79,6 +77,9 @@ def _explanation(options: argparse.Namespace) -> Explanation:
         callee = callee_of(options.rule)
         signature, rule = callee.signature, callee.source.for_call((), values)
         mutated |= callee.mutated
+    values |= {
+        p.name: as_tensors(values[p.name]) for p in rule.roles["operand"] if p.name in values
+    }
     _check_names(rule, signature, values)
     operands = [
         _operand(str(name), index, length, sample, shape)

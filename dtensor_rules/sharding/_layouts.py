@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from dtensor_rules import _C
-from dtensor_rules._compat import backports, dtensor, symbols
+from dtensor_rules._compat import dtensor, symbols
 from dtensor_rules._compat.dtensor import Spec, StridedShard
 from dtensor_rules._errors import ShardingError
 
@@ -176,5 +176,4 @@ def identify(spec: Spec) -> Distribution:
     return found
 
 
-backports.apply()
 _C.use_dtensor(DTensor, identify)

@@ -35,8 +35,9 @@ class Snapshot:
 def random_state(device: torch.device) -> bytes:
     """Calls no op, so dispatch modes and traces see nothing of it."""
     states = [torch.get_rng_state()]
-    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-        states.append(torch.cuda.get_rng_state(device))
+    own = getattr(getattr(torch, device.type, None), "get_rng_state", None)
+    if own and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        states.append(own(device).cpu())
     return b"".join(ctypes.string_at(state.data_ptr(), state.nbytes) for state in states)
 
 

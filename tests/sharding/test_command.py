@@ -26,6 +26,12 @@ def test_explain_counts_bytes(capsys):
     assert "splitting n would send" in step["why"]
 
 
+def test_a_count_is_a_tensor_of_one_dim_in_every_command(capsys):
+    assert explain(capsys, "xs[n], w[n] -> [n]", "xs=[8,8]", "w=8", "--mesh", "2")["bytes"] == 0
+    for command in ("doctor", "verify"):
+        assert main([command, "dtensor_rules::rms_norm", "x=4x8", "weight=8"]) == 0
+
+
 @pytest.mark.parametrize(
     ("words", "why"),
     [
