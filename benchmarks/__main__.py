@@ -24,6 +24,7 @@ SUITES = {
     "split": 2,
     "training": 2,
     "scaling": 0,
+    "checking": 0,
     "importing": 0,
 }
 ROOT = Path(__file__).resolve().parent.parent

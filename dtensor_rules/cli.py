@@ -1,20 +1,45 @@
 """The `dtensor-rules` command."""
 
 import argparse
+import contextlib
+import ctypes
+import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from dtensor_rules._errors import LoadError, RuleError, ShardingError
 from dtensor_rules.checking import _command as _checking
 from dtensor_rules.doctor import _command as _doctor
 from dtensor_rules.sharding import _command as _sharding
 
-# Each has add_commands(subparsers), whose parsers set `run`: options -> exit status.
+# Each has add_commands(subparsers), whose parsers set `run`. That takes the options, and returns
+# the exit status and what to print, which under --json is a value that JSON can state.
 _COMMAND_MODULES = [
     _checking,
     _doctor,
     _sharding,
 ]
+
+
+@contextlib.contextmanager
+def _stdout_kept_clear() -> Iterator[None]:
+    """What the user's modules and kernels print, from Python or from C, goes to stderr."""
+
+    def flush() -> None:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+
+    flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        flush()
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,9 +56,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = commands.choices[words[0]].parse_intermixed_args(words[1:])
     else:
         options = parser.parse_args(words)
+    status: int
     try:
-        status: int = options.run(options)
+        with _stdout_kept_clear() if options.json else contextlib.nullcontext():
+            status, report = options.run(options)
     except (RuleError, ShardingError, LoadError) as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
-        return 2
+        status, report = 2, {"ok": False, "message": str(error)} if options.json else None
+    if report is not None:
+        print(json.dumps(report, indent=2) if options.json else report)
     return status

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import math
 import pickle
 import sys
@@ -131,7 +130,7 @@ def _infer(
     return found, {"rule": str(found.rule), "line": found.line, "caveats": found.caveats}
 
 
-def _run(check: _Check, options: argparse.Namespace) -> int:
+def _run(check: _Check, options: argparse.Namespace) -> tuple[int, object]:
     _loading.load(options)
     op = _subject(options.op)
     signature = target_of(op).signature
@@ -140,13 +139,11 @@ def _run(check: _Check, options: argparse.Namespace) -> int:
     except RuleViolation as violation:
         if options.json:
             report = {"op": signature.name, "message": str(violation), **violation.details}
-            print(json.dumps({"ok": False, **report}, indent=2))
-        else:
-            print(f"RuleViolation: {violation}", file=sys.stderr)
-        return 1
+            return 1, {"ok": False, **report}
+        print(f"RuleViolation: {violation}", file=sys.stderr)
+        return 1, None
     report = {"ok": True, "op": report.pop("name", signature.name), **report}
-    print(json.dumps(report, indent=2) if options.json else text)
-    return 0
+    return 0, report if options.json else text
 
 
 def add_commands(commands: Any) -> None:

@@ -18,6 +18,7 @@ _TOLERANCES = {
 }
 # How many times the effect of nudging the inputs an error may be.
 _NOISE_MARGIN = 3
+_SMALL_UPDATE = 1 / 8
 _MAX_SORTED = 1 << 16
 
 
@@ -39,6 +40,19 @@ def _typical(sizes: torch.Tensor) -> float:
     flat = sizes.flatten()[:: 1 + sizes.numel() // _MAX_SORTED]
     flat = flat[flat > 0]
     return float(flat.median()) if len(flat) else 0.0
+
+
+def small_update(before: torch.Tensor, after: Any) -> torch.Tensor | None:
+    """How far each element has moved, if `after` is `before` with a small change or none."""
+    if not (torch.is_tensor(after) and is_inexact(before) and before.numel()):
+        return None
+    if (before.shape, before.dtype, before.device) != (after.shape, after.dtype, after.device):
+        return None
+    old = wide(before)
+    step = (wide(after) - old).abs().nan_to_num(0, 0, 0)
+    return (
+        step if _typical(step) < _SMALL_UPDATE * _typical(old.abs().nan_to_num(0, 0, 0)) else None
+    )
 
 
 def _fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -65,7 +79,10 @@ class Judge:
     def rtol(self, expected: torch.Tensor) -> float:
         if self._rtol is not None:
             return self._rtol
-        dtypes = [expected.dtype, *(tensor.dtype for tensor in self._inputs)]
+        return max([self._own_rtol(expected), *(_tolerance_of(t.dtype) for t in self._inputs)])
+
+    def _own_rtol(self, expected: torch.Tensor) -> float:
+        dtypes = [expected.dtype]
         # Values that are wide in name only come from a kernel that computes in a narrow dtype.
         if expected.element_size() > 2 and expected.numel() >= 8 and expected.is_floating_point():
             dtypes += [
@@ -76,6 +93,19 @@ class Judge:
                 and not all(_fits(tensor, narrow) for tensor in self._inputs)
             ]
         return max(map(_tolerance_of, dtypes))
+
+    def _allowed(self, expected: torch.Tensor, size: torch.Tensor) -> torch.Tensor:
+        """Where a result updates an input, as of a float32 weight by a bfloat16 gradient, only the
+        update has the error of the coarser dtype.
+        """
+        rtol, own, typical = self.rtol(expected), self._own_rtol(expected), _typical(size)
+        allowed = rtol * (size + typical)
+        for tensor in self._inputs if self._rtol is None and own < rtol else ():
+            if (step := small_update(tensor, expected)) is not None:
+                share = _typical(step) / (typical or 1)
+                allowed = allowed.minimum((own + rtol * share) * (size + typical) + rtol * step)
+        limits = torch.finfo(expected.dtype)
+        return allowed + 4 * limits.tiny * limits.eps
 
     def difference(
         self,
@@ -106,13 +136,11 @@ class Judge:
         error = (got - due).abs().nan_to_num(math.inf, math.inf)
         allowed: torch.Tensor | int = 0
         if is_inexact(expected):
-            limits = torch.finfo(expected.dtype)
             terms = 0 if found.terms is None else found.terms.to(due.device)
-            size = (due.abs() + terms).nan_to_num(0, 0, 0)
-            allowed = self.rtol(expected) * (size + _typical(size)) + 4 * limits.tiny * limits.eps
+            allowed = self._allowed(expected, (due.abs() + terms).nan_to_num(0, 0, 0))
             wrong &= error > allowed
             if from_terms:
-                wrong &= due.abs() < limits.max / 16
+                wrong &= due.abs() < torch.finfo(expected.dtype).max / 16
         if not wrong.any():
             return ""
         others = [wide(t) for t in nudged() if torch.is_tensor(t) and t.shape == due.shape]

@@ -89,13 +89,18 @@ def _gaps(bench: Bench, options: Options, trials: Sequence[Trial]) -> Iterator[s
     for parameter, value in sample.values():
         if value is None and (parameter.name in named or parameter.kind in ("tensor", "tensors")):
             yield f"{parameter.name} is None in the sample"
+    for i, label in enumerate(sample.labels):
+        if bench.given.values.is_regular(i) and sample.names[i] not in bench.fixed:
+            yield f"irregular values of {label}: the sample's are evenly spaced or all equal"
     numbers = any(not isinstance(v, torch.Tensor | None) for v in bench.given.outcome.values())
     if numbers and bench.target.op is None and "same" not in rule.combines:
         yield "any split at all: the function returns a number, so everything is gathered"
     if callable(bench.target.rule):
         yield "the other rules that the rule function may return"
     if len(bench.references) == 1 and not bench.fixed:
-        yield "other values than the sample's, as the op accepted none"
+        single = all(tensor.numel() < 2 for tensor in sample.tensors)
+        why = "no tensor has two elements" if single else "the op accepted none"
+        yield f"other values than the sample's, as {why}"
     for label in bench.given.products():
         values = (reference.outcome.get(label) for reference in bench.references)
         if all(torch.is_tensor(v) and v.numel() and bool((v != v).all()) for v in values):

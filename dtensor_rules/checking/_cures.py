@@ -60,7 +60,8 @@ def _mends(bench: Bench, draft: Draft, choice: str) -> bool:
 
 def _undeclared_write(bench: Bench, failure: Failure) -> str:
     sample = bench.sample
-    for i in sorted(bench.given.mutated):
+    noticed = bench.given.counted if bench.target.op is None else set()
+    for i in sorted(bench.given.mutated - noticed):
         name = sample.names[i]
         if (
             failure.label == sample.labels[i] + AFTERWARDS
@@ -112,6 +113,11 @@ def found_by_search(bench: Bench) -> str:
 def cure(bench: Bench, failure: Failure) -> str:
     if failure.backward_op is not None or failure.label.startswith(GRADIENT):
         return _for_backward(bench, failure)
+    if failure.hangs:
+        return (
+            "Every rank must call the same collectives in the same order, on tensors of one shape. "
+            "Do not let a rank's place, its shard's size or its values decide that."
+        )
     if text := _undeclared_write(bench, failure):
         return text
     if isinstance(failure.error, ShardingError) and "does not fit" not in str(failure.error):

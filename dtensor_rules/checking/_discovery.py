@@ -17,7 +17,7 @@ from dtensor_rules.checking._sample import Sample, is_inexact, wide
 from dtensor_rules.checking._search import SPLITS_TRIED, Factor, Search, lengths_of
 from dtensor_rules.checking._splits import Along, result_index
 from dtensor_rules.checking._trials import LINEAR
-from dtensor_rules.checking._variants import constant_labels, with_colliding_indices
+from dtensor_rules.checking._variants import constant_labels, with_other_indices
 from dtensor_rules.sharding._operands import NOT_IN_LIST
 
 _MAX_LINEAR_GROUPS = 40
@@ -162,7 +162,7 @@ def _zipped(bench: Bench, budget: int) -> Draft | None:
 
 def discover(bench: Bench, budget: int = SPLITS_TRIED) -> tuple[Draft, Failure | None]:
     """There is a failure only if the op is wrong even with everything replicated."""
-    bench = bench.with_references(with_colliding_indices(bench.references, bench.fixed))
+    bench = bench.with_references(with_other_indices(bench.references, bench.fixed))
     zipped = _zipped(bench, budget)
     return (zipped, None) if zipped else _for_one_problem(bench, budget)
 

@@ -31,6 +31,7 @@ class Failure:
     error: Exception | None = None
     # The last op that got DTensors, if an error was raised in the backward pass.
     backward_op: OpOverload | None = None
+    hangs: bool = False
 
 
 @functools.lru_cache(256)
@@ -159,7 +160,7 @@ def attempt(
     try:
         outcomes = simulator.run(trial.mesh, work)
     except WouldHang as hang:
-        return Failure(trial, reference, str(hang))
+        return Failure(trial, reference, str(hang), hangs=True)
     except RankFailed as failed:
         op = modes[failed.rank].backward_op
         return Failure(trial, reference, str(failed), error=failed.error, backward_op=op)

@@ -61,6 +61,8 @@ def _caveats(bench: Bench, draft: Draft) -> list[str]:
     ]
     if small:
         caveats.append(f"Dims of size 1 or 0 in {', '.join(small)} were too small to split.")
+    if blocks := dict.fromkeys(re.findall(r"\((?:\d+ )?\w+ \d+\)", str(draft))):
+        caveats.append(f"The block sizes in {', '.join(blocks)} may hold for this sample alone.")
     return caveats
 
 

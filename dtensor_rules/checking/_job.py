@@ -1,25 +1,23 @@
 """DTENSOR_RULES_CHECK=1: the first use of each plan is also computed unsharded, and compared."""
 
+import functools
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from dtensor_rules import _C
 from dtensor_rules._compat import simulation
-from dtensor_rules._errors import ShardingError
-from dtensor_rules.checking._comparison import Found
+from dtensor_rules._errors import RuleViolation, ShardingError
+from dtensor_rules.checking._agreement import SomeRaised, agree, spread, together
 from dtensor_rules.checking._reference import AFTERWARDS, Reference, label_results
-from dtensor_rules.checking._sample import Sample, is_inexact
+from dtensor_rules.checking._sample import Sample, is_inexact, wide
 from dtensor_rules.checking._variants import leaving_no_trace
 from dtensor_rules.checking._violation import placed, worded
-from dtensor_rules.sharding import _exchange
+from dtensor_rules.checking._wholes import copy_of, whole_argument, whole_result
 from dtensor_rules.sharding._callee import Callee
-from dtensor_rules.sharding._layouts import Ranks
-from dtensor_rules.sharding._moves import carry_out
 from dtensor_rules.sharding._operands import Args, Kwargs
 from dtensor_rules.sharding._route import Route, shard_of
 
@@ -27,7 +25,7 @@ _SWITCH = "DTENSOR_RULES_CHECK"
 _LIMIT = "DTENSOR_RULES_CHECK_MAX_BYTES"
 _DEFAULT_LIMIT = 64 << 20
 _MAX_NOTICES = 1024
-_PASSED, _UNABLE, _WRONG = range(3)
+_NOT_ZERO = 0.5  # still 0 if a kernel reads it as an index
 
 _log = logging.getLogger("dtensor_rules")
 _noticed: set[str] = set()
@@ -50,107 +48,106 @@ def _fits(route: Route, tensors: Iterable[Any]) -> bool:
     return size <= int(text)
 
 
-def _whole(tensor: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
-    """A copy of what `tensor` would be if this rank's part of it were `shard`."""
-    if not isinstance(tensor, DTensor):
-        return shard.detach().clone()
-    distribution = _C.distribution(tensor)
-    ranks = distribution.ranks
-    moves = ranks.find_moves(tensor.shape, shard.dtype, distribution.layout, Ranks.replicated)
-    return carry_out(shard, moves, ranks, tensor.placements) if moves else shard.detach().clone()
+def _pending(route: Route) -> set[_C.Pending]:
+    dims = range(len(route.ranks.shape))
+    return {operand.layout.pending(dim) for operand in route.operands for dim in dims}
 
 
-def whole_argument(tensor: torch.Tensor) -> torch.Tensor:
-    """The whole tensor, with its dims in the memory order that the kernel knows."""
-    shard = shard_of(tensor)
-    whole = _whole(tensor, shard)
-    if shard.is_contiguous() or 0 in tensor.stride():
-        return whole.contiguous()
-    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
-    return torch.empty_permuted(whole.shape, order, dtype=whole.dtype, device=whole.device).copy_(
-        whole
+def _gathered(given: Sample) -> Sample:
+    with simulation.without_modes(), leaving_no_trace(given.device):
+        return given.with_tensors(list(map(whole_argument, given.tensors)))
+
+
+def _unsharded(callee: Callee, route: Route, sample: Sample) -> Reference | str:
+    """What one process gives or, if any rank fails to compute that, why."""
+    with simulation.without_modes(), leaving_no_trace(sample.device):
+        try:
+            made: Reference | str = Reference(callee.kernel, sample)
+        except Exception as error:  # such as running out of memory
+            made = f"the unsharded call raised {type(error).__name__}: {error}"
+        return spread(made if isinstance(made, str) else "", route.ranks, sample.device) or made
+
+
+def _violation(route: Route, sample: Sample, verb: str, text: str) -> RuleViolation:
+    choices, mesh = route.explain().choices.items(), route.ranks.shape
+    plan = " and ".join(f"mesh dim {name} {choice}" for name, choice in choices)
+    return worded(
+        route.name,
+        f"{verb} when {plan}",
+        route.rule.rule,
+        mesh,
+        placed(sample, [operand.layout for operand in route.operands], mesh),
+        text,
+        "dtensor_rules.verify, on a small sample of this call, names the likely cure.",
     )
 
 
-def _found(value: Any) -> Found:
-    if not isinstance(value, torch.Tensor):
-        return Found(value)
-    shard = shard_of(value).detach()
-    if not isinstance(value, DTensor) or not is_inexact(shard):
-        return Found(_whole(value, shard))
-    layout = _C.distribution(value).layout
-    if _C.Pending.sum not in map(layout.pending, range(value.device_mesh.ndim)):
-        return Found(_whole(value, shard))
-    terms = shard.to(torch.float32) if shard.element_size() < 4 else shard
-    return Found(_whole(value, terms).to(shard.dtype), _whole(value, terms.abs()))
+def _compare(route: Route, given: Sample, results: Any, reference: Reference, note: str) -> None:
+    values = label_results(results)
+    values.update((k + AFTERWARDS, t) for k, t in zip(given.labels, given.tensors, strict=True))
+    partial = _pending(route) != {_C.Pending.none}
+    with simulation.without_modes(), leaving_no_trace(given.device):
+        found = {label: whole_result(value) for label, value in values.items()}
+        text = trouble = ""
+        try:
+            texts = (reference.difference(label, value, partial) for label, value in found.items())
+            text = next(filter(None, texts), "")
+        except Exception as error:  # such as running out of memory
+            trouble = f"comparing raised {type(error).__name__}: {error}"
+        text, trouble = (spread(it, route.ranks, given.device) for it in (text, trouble))
+    if text:
+        raise _violation(route, reference.sample, "differs from the unsharded call", note + text)
+    if trouble:
+        _skip(route, trouble)
 
 
-def _agree(values: Sequence[int], ranks: Ranks, device: torch.device) -> list[int]:
-    """The largest of each over the mesh."""
-    largest = torch.tensor(values, dtype=torch.int64, device=device)
-    for mesh_dim in range(len(ranks.shape)):
-        largest = _exchange.all_reduce(largest, "max", ranks, mesh_dim)
-    agreed: list[int] = largest.tolist()
-    return agreed
-
-
-def _spread(text: str, ranks: Ranks, device: torch.device) -> str:
-    """The text of the last rank that has one."""
-    number = 0
-    for size, index in zip(ranks.shape, ranks.coordinate, strict=True):
-        number = number * size + index
-    data = list(text.encode())
-    speaker, length = _agree([number if data else -1, len(data)], ranks, device)
-    mine = data if number == speaker else []
-    return bytes(_agree(mine + [0] * (length - len(mine)), ranks, device)).rstrip(b"\0").decode()
-
-
-def _compare(
-    callee: Callee, route: Route, sample: Sample, found: dict[str, Found]
-) -> tuple[int, str]:
-    partial = any(
-        operand.layout.pending(mesh_dim) != _C.Pending.none
-        for operand in route.operands
-        for mesh_dim in range(len(route.ranks.shape))
-    )
-    try:
-        reference = Reference(callee.kernel, sample)
-        texts = (reference.difference(label, value, partial) for label, value in found.items())
-        text = next(filter(None, texts), "")
-    except Exception as error:  # such as running out of memory
-        return _UNABLE, f"the unsharded call raised {type(error).__name__}: {error}"
-    return (_WRONG if text else _PASSED), text
+def _check_without_zeros(callee: Callee, given: Sample, reference: Reference) -> None:
+    """A bias or a weight that starts at zero hides a fault in just the step that is checked."""
+    route, device = callee.route(given.args, given.kwargs), given.device
+    with simulation.without_modes(), leaving_no_trace(device):
+        # An argument that is written to may have to start at zero.
+        zero = [
+            is_inexact(tensor)
+            and tensor.numel() > 0
+            and not (i in reference.mutated or route.operands[i].mutated or wide(tensor).any())
+            for i, tensor in enumerate(reference.sample.tensors)
+        ]
+        chosen = [i for i, flag in enumerate(agree(zero, route.ranks, device)) if flag]
+        if not chosen or _C.Pending.foreign in _pending(route):
+            return
+        copies = given.with_tensors(list(map(copy_of, given.tensors)))
+        for i in chosen:
+            shard_of(copies.tensors[i]).fill_(_NOT_ZERO)
+        other = _unsharded(callee, route, _gathered(copies))
+        if isinstance(other, str):  # the op needs its zeros
+            return
+        call = functools.partial(callee.execute, route, copies.args, copies.kwargs)
+        labels = ", ".join(given.labels[i] for i in chosen)
+        note = f"With other values in place of the zeros in {labels}, "
+        try:
+            results = together(callee, route, device, call)
+        except SomeRaised as raised:
+            raise _violation(route, other.sample, "fails", f"{note}{raised}") from raised.__cause__
+        _compare(route, copies, results, other, note)
 
 
 def _check(callee: Callee, route: Route, args: Args, kwargs: Kwargs) -> Any:
     given = Sample(callee.signature, args, kwargs)
-    ranks, device = route.ranks, given.device
-    with simulation.without_modes(), leaving_no_trace(device):
-        sample = given.with_tensors(list(map(whole_argument, given.tensors)))
-    results = callee.execute_new(route, args, kwargs)
-    values = label_results(results)
-    if not _fits(route, (*given.tensors, *values.values())):
-        return results
-    values.update((k + AFTERWARDS, t) for k, t in zip(given.labels, given.tensors, strict=True))
-    with simulation.without_modes(), leaving_no_trace(device):
-        found = {label: _found(value) for label, value in values.items()}
-        status, text = _compare(callee, route, sample, found)
-        (worst,) = _agree([status], ranks, device)
-        text = _spread(text if status == worst else "", ranks, device) if worst else ""
-    if worst == _UNABLE:
-        _skip(route, text)
-    elif worst == _WRONG:
-        choices = route.explain().choices.items()
-        plan = " and ".join(f"mesh dim {name} {choice}" for name, choice in choices)
-        raise worded(
-            route.name,
-            f"differs from the unsharded call when {plan}",
-            route.rule.rule,
-            ranks.shape,
-            placed(sample, [operand.layout for operand in route.operands], ranks.shape),
-            text,
-            "dtensor_rules.verify, on a small sample of this call, names the likely cure.",
-        )
+    sample = _gathered(given)
+    call = functools.partial(callee.execute_new, route, args, kwargs)
+    try:
+        results = together(callee, route, given.device, call)
+    except SomeRaised as raised:
+        if isinstance(_unsharded(callee, route, sample), Reference):
+            raise _violation(route, sample, "fails", str(raised)) from raised.__cause__
+        raise raised.__cause__ or ShardingError(f"{route.name}: {raised}") from None
+    if _fits(route, (*given.tensors, *label_results(results).values())):
+        reference = _unsharded(callee, route, sample)
+        if isinstance(reference, str):
+            _skip(route, reference)
+        else:
+            _compare(route, given, results, reference, "")
+            _check_without_zeros(callee, given, reference)
     return results
 
 

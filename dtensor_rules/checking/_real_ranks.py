@@ -11,17 +11,17 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from dtensor_rules import _C
-from dtensor_rules._compat import dtensor
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.checking import _placing
+from dtensor_rules.checking._agreement import SomeRaised, together
 from dtensor_rules.checking._experiment import Dealt, judge, placed_upstream
-from dtensor_rules.checking._job import whole_argument
 from dtensor_rules.checking._reference import Outcome, Reference, perform
 from dtensor_rules.checking._sample import Sample, as_arguments, take_sample
 from dtensor_rules.checking._target import Target, ruled_target, target_of
 from dtensor_rules.checking._trials import Options, Trial
 from dtensor_rules.checking._variants import leaving_no_trace, references_for
 from dtensor_rules.checking._violation import placed, worded
+from dtensor_rules.checking._wholes import copy_of, whole_argument
 from dtensor_rules.sharding._layouts import Ranks, ranks_of
 from dtensor_rules.sharding._operands import Kwargs
 from dtensor_rules.sharding._wrap import callee_of_wrapped
@@ -48,18 +48,9 @@ def _on_host(outcome: Outcome) -> Outcome:
 
 
 def _as_given(given: Sample, reference: Reference, mesh: DeviceMesh) -> tuple[Trial, _Run]:
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensor, DTensor):
-            return tensor.detach().clone()
-        local = dtensor.local_of(tensor).detach().clone()
-        return dtensor.make_dtensor(local, dtensor.spec_of(tensor))
-
     def run(call: Callable[..., Any]) -> Outcome:
-        tensors, wanted, mutated = (
-            list(map(copy, given.tensors)),
-            reference.wanted,
-            reference.mutated,
-        )
+        tensors = list(map(copy_of, given.tensors))
+        wanted, mutated = reference.wanted, reference.mutated
         return perform(call, given, tensors, wanted, mutated, _placing.hold, placed_upstream)
 
     layouts = tuple(
@@ -79,6 +70,25 @@ def _all_allowed(
             trial,
             functools.partial(Dealt(target, trial, reference).perform, mesh=mesh, rank=rank),
         )
+
+
+def _on_all_ranks(op: Any, target: Target, device: torch.device) -> Callable[..., Any]:
+    """The call. Only where it has a rule is it known whether ranks can share an error."""
+    call: Callable[..., Any] = op if callee_of_wrapped(op) else target.call
+    if target.rule is None:
+        return call
+    callee = callee_of_wrapped(op) or target.model
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        route = callee.route(args, kwargs)
+        return together(callee, route, device, functools.partial(call, *args, **kwargs))
+
+    return run
+
+
+def _problem(trial: Trial, reference: Reference, outcome: Outcome, mesh: DeviceMesh) -> str | None:
+    failure = judge(trial, reference, _from_all(_on_host(outcome), mesh))
+    return next(filter(None, _from_all(failure and failure.text, mesh)), None)
 
 
 def _default_mesh(sample: Sample) -> DeviceMesh:
@@ -114,7 +124,6 @@ def assert_matches_one_process(
     mesh = meshes[0] if meshes else mesh or _default_mesh(given)
     if not ranks_of(mesh).inside:
         return
-    call = op if callee_of_wrapped(op) else target.call
     wanted = [i for i, tensor in enumerate(given.tensors) if tensor.requires_grad]
     with leaving_no_trace(given.device):
         if meshes:
@@ -128,9 +137,13 @@ def assert_matches_one_process(
         runs = (
             [_as_given(given, reference, mesh)] if meshes else _all_allowed(target, reference, mesh)
         )
+        call = _on_all_ranks(op, target, sample.device)
         for trial, run in runs:
-            failure = judge(trial, reference, _from_all(_on_host(run(call)), mesh))
-            if text := next(filter(None, _from_all(failure and failure.text, mesh)), None):
+            try:
+                text, cause = _problem(trial, reference, run(call), mesh), None
+            except SomeRaised as raised:
+                text, cause = str(raised), raised.__cause__
+            if text:
                 raise worded(
                     target.name,
                     f"differs from one process when {trial}",
@@ -139,4 +152,4 @@ def assert_matches_one_process(
                     placed(sample, trial.layouts, trial.mesh),
                     text,
                     "dtensor_rules.verify, on the same sample, names the likely cure.",
-                )
+                ) from cause

@@ -29,13 +29,15 @@ class Trial:
     even: bool = True
 
     def __str__(self) -> str:
-        def action(choice: str, count: int) -> str:
+        def action(choice: str, count: object) -> str:
             if choice.startswith(LINEAR):
                 return f"{choice.removeprefix(LINEAR)} is Partial on {count} ranks"
             if not choice:
                 return f"all is replicated on {count} ranks"
             return f"{choice} is split over {count} ranks"
 
+        if len(self.choices) == 2 and self.choices[0] == self.choices[1]:
+            return action(self.choices[0], "x".join(map(str, self.mesh)))
         return " and ".join(map(action, self.choices, self.mesh)) or "the tensors lie as given"
 
 

@@ -188,8 +188,55 @@ class Values:
 
         return make
 
-    def one_corner(self, inside: float | None, outside: float | None) -> Recipe:
-        """The largest tensors with their last element, or all the others, set to a number."""
+    def irregular(self) -> Recipe:
+        """Offsets and counts of unequal segments, with the same order, ends and total."""
+
+        def make(i: int) -> torch.Tensor:
+            given = self.sample.tensors[i]
+            if i in self._fixed or not self.is_regular(i):
+                return given
+            values = wide(given).clone()
+            if _is_constant(values):
+                values[0] += 1
+                values[-1] -= 1
+            elif values[1] - values[0] > 1:
+                values[1:-1] += 1
+            else:  # as indices these collide, and as offsets they make one long segment
+                values[1:-1] = values[0]
+            return self._finish(i, values)
+
+        return make
+
+    def is_regular(self, i: int) -> bool:
+        """Whether a tensor holds evenly spaced offsets, or equal counts that add up to a dim."""
+        given = self.sample.tensors[i]
+        integral = not (
+            given.is_floating_point() or given.is_complex() or given.dtype == torch.bool
+        )
+        if not integral or given.ndim != 1 or len(given) < 2 or i in self._main:
+            return False
+        values = wide(given)
+        if _is_constant(values):
+            sizes = {size for tensor in self.sample.tensors for size in tensor.shape}
+            return int(values[0]) > 1 and int(values.sum()) in sizes
+        return _is_sorted(values) and _is_constant(values.diff())
+
+    def shrunk(self, chosen: Collection[int]) -> Recipe:
+        """Some tensors come so near to zero that a small update of them is all that is left."""
+
+        def make(i: int) -> torch.Tensor:
+            given = self.sample.tensors[i]
+            if i not in chosen or i in self._fixed:
+                return given
+            return self._finish(i, wide(given) * max(2**-16, torch.finfo(given.dtype).tiny ** 0.5))
+
+        return make
+
+    def corner(self, inside: float | None, outside: float | None, twice: bool = False) -> Recipe:
+        """The largest tensors with their last element, or all the others, set to a number.
+
+        `twice` gives the first element the value of the last.
+        """
 
         def make(i: int) -> torch.Tensor:
             given = self.sample.tensors[i]
@@ -199,7 +246,7 @@ class Values:
             last = flat[-1].item() or 1
             if outside is not None:
                 flat[:] = outside
-            flat[-1] = last if inside is None else inside
+            flat[[0, -1] if twice else -1] = last if inside is None else inside
             return self._finish(i, flat.view(given.shape))
 
         return make

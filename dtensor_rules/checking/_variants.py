@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dtensor_rules._errors import RuleViolation, ShardingError
-from dtensor_rules.checking._comparison import Found, Judge
+from dtensor_rules.checking._comparison import Found, Judge, small_update
 from dtensor_rules.checking._reference import Reference
 from dtensor_rules.checking._sample import Sample, is_inexact, same_values, wide
 from dtensor_rules.checking._values import Recipe, Values
@@ -159,13 +159,23 @@ def _says_nothing(references: Sequence[Reference]) -> bool:
     return not all(any(tells(r.outcome.get(label)) for r in references) for label in labels)
 
 
-def with_colliding_indices(
-    references: Sequence[Reference], fixed: Collection[str]
-) -> list[Reference]:
-    """For infer alone: a rule that someone has written may rely on indices being distinct."""
+def with_other_indices(references: Sequence[Reference], fixed: Collection[str]) -> list[Reference]:
+    """For infer alone: a written rule may rely on indices being distinct, or evenly spaced."""
+    values = Values(references[0].sample, fixed)
+    recipes = {"repeated indices": values.repeated_rows(), "uneven indices": values.irregular()}
+    made = (_follow(references[0], recipe, origin) for origin, recipe in recipes.items())
+    return [*references, *filter(None, made)]
+
+
+def _barely_updated(references: Sequence[Reference]) -> set[int]:
+    """The tensors that an optimizer's step, say, changes by little more than rounding does."""
     given = references[0]
-    made = _follow(given, Values(given.sample, fixed).repeated_rows(), "repeated indices")
-    return [*references, *filter(None, [made])]
+    labels = {label for reference in references for label in reference.products()}
+    return {
+        i
+        for i, tensor in enumerate(given.sample.tensors)
+        if any(small_update(tensor, given.outcome.get(label)) is not None for label in labels)
+    }
 
 
 def _vary(given: Reference, fixed: Collection[str]) -> list[Reference]:
@@ -174,22 +184,26 @@ def _vary(given: Reference, fixed: Collection[str]) -> list[Reference]:
     recipes = {"rescaled values": values.rescaled(), "fresh values": values.fresh(1)}
     if any(map(is_inexact, given.sample.tensors)):
         recipes["large values"] = values.fresh(_LARGE)
-    recipes["values with a zero"] = values.one_corner(0, None)
+    recipes["values with a zero"] = values.corner(0, None)
     if any(_unusable(given).values()):
         recipes["values between 0 and 1"] = values.fractions()
     made = (_follow(given, recipe, origin) for origin, recipe in recipes.items())
     references = [given, *filter(None, made)]
+    if updated := _barely_updated(references):
+        references += filter(None, [_follow(given, values.shrunk(updated), "values near 0")])
     if _says_nothing(references):
         references += filter(None, [_follow(given, values.near_one(), "values near 1")])
     if "nan" in given.sample.signature.name.lower():
-        with_nan = _follow(given, values.one_corner(math.nan, None), "values with a NaN")
+        with_nan = _follow(given, values.corner(math.nan, None), "values with a NaN")
         references += filter(None, [with_nan])
     # A test such as any() or isinf() gives one answer for all ordinary values.
     if constant := constant_labels(references):
         for origin, recipe in {
-            "mostly zeros": values.one_corner(None, 0),
-            "values with an infinity": values.one_corner(math.inf, None),
-            "values with a NaN": values.one_corner(math.nan, None),
+            "mostly zeros": values.corner(None, 0),
+            "values with an infinity": values.corner(math.inf, None),
+            "values with a NaN": values.corner(math.nan, None),
+            "values with two infinities": values.corner(math.inf, None, twice=True),
+            "values with two NaNs": values.corner(math.nan, None, twice=True),
         }.items():
             special = _follow(given, recipe, origin, finite=False)
             if special is not None:

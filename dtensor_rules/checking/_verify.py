@@ -12,7 +12,7 @@ from dtensor_rules.checking._cures import cure, found_by_search
 from dtensor_rules.checking._sample import take_sample
 from dtensor_rules.checking._target import ruled_target
 from dtensor_rules.checking._trials import Options, Trial
-from dtensor_rules.checking._violation import violation
+from dtensor_rules.checking._violation import problem_of, violation
 from dtensor_rules.doctor._repair import is_repaired
 from dtensor_rules.sharding import rules
 from dtensor_rules.sharding._callee import Collective
@@ -24,6 +24,7 @@ _CATCH_ALL = (
     "Use dtensor_rules.wrap, or call dtensor_rules.repair first."
 )
 _NO_BACKWARD = "gradients, as the backward pass cannot run on DTensors "
+_NO_GRADIENTS = "gradients, as the op gives none in one process"
 
 
 def _options(bench: Bench, role: str = "") -> Options:
@@ -67,8 +68,8 @@ def _check_gradients(bench: Bench, coverage: Coverage, required: bool) -> None:
     elif required or failure.backward_op is None or failure.backward_op in rules():
         raise violation(bench, failure)
     else:
-        error = str(failure.error).partition("\n")[0]
-        coverage.untested.append(f"{_NO_BACKWARD}({error}) {cure(bench, failure)}")
+        problem = problem_of(failure).partition("\n")[0]
+        coverage.untested.append(f"{_NO_BACKWARD}({problem}). {cure(bench, failure)}")
 
 
 def verify(
@@ -89,7 +90,8 @@ def verify(
 
     Gradients are compared for the tensors that require them or, if none does, for all that have
     one. A backward pass that cannot run on DTensors is a violation in the first case or with
-    ``gradients=True``, and else a warning. ``gradients=False`` leaves them out.
+    ``gradients=True``, and else a warning. ``gradients=True`` also warns if the op has no gradient
+    at all. ``gradients=False`` leaves them out.
 
     Other values than the sample's are tried too, except in the tensors that ``fixed`` names.
     ``rtol`` replaces the tolerance that follows from the dtypes.
@@ -109,8 +111,8 @@ def verify(
         if gradients is not False and (own := _gradients.bench_for(bench, asked)):
             _check_gradients(own, coverage, required)
         elif gradients is not False and required:
-            coverage.untested.append("gradients, as the op gives none in one process")
+            coverage.untested.append(_NO_GRADIENTS)
     for text in coverage.untested:
-        if text.startswith(_NO_BACKWARD):
+        if text.startswith(_NO_BACKWARD) or (gradients and text == _NO_GRADIENTS):
             warnings.warn(f"{target.name}: verify did not test {text}", stacklevel=2)
     return coverage

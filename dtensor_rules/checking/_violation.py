@@ -9,6 +9,7 @@ from dtensor_rules.checking._comparison import describe
 from dtensor_rules.checking._cures import cure
 from dtensor_rules.checking._experiment import Failure
 from dtensor_rules.checking._sample import Sample, same_values, shape_text
+from dtensor_rules.sharding import rules
 from dtensor_rules.sharding._layouts import placements_of
 
 
@@ -63,6 +64,14 @@ def _about_values(bench: Bench, failure: Failure) -> str:
     )
 
 
+def problem_of(failure: Failure) -> str:
+    """DTensor's words for an op without a rule blame the fake kernel that it would use instead."""
+    op = failure.backward_op
+    if op is not None and op.namespace != "aten" and op not in rules():
+        return f"DTensor cannot run {op.name()}"
+    return failure.text
+
+
 def violation(bench: Bench, failure: Failure, search: bool = True, role: str = "") -> RuleViolation:
     trial = failure.trial
     made = worded(
@@ -71,7 +80,7 @@ def violation(bench: Bench, failure: Failure, search: bool = True, role: str = "
         bench.options().rule.rule,
         trial.mesh,
         placed(bench.sample, trial.layouts, trial.mesh),
-        failure.text,
+        problem_of(failure),
         (cure(bench, failure) if search else "") + _about_values(bench, failure),
     )
     made.__cause__ = failure.error

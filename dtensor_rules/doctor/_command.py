@@ -3,7 +3,7 @@
 import argparse
 import collections
 import dataclasses
-import json
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -123,8 +123,8 @@ def _examine(options: argparse.Namespace) -> Report:
     return report
 
 
-def _as_json(report: Report) -> str:
-    ops = [
+def _as_json(report: Report) -> list[dict[str, Any]]:
+    return [
         {
             "op": name,
             "schema": entry and str(entry.schema),
@@ -133,31 +133,29 @@ def _as_json(report: Report) -> str:
         }
         for name, entry, findings in report
     ]
-    return json.dumps(ops, indent=2)
 
 
-def _print(report: Report) -> None:
+def _lines(report: Report) -> Iterator[str]:
     """A warning's fix is shown for the first op that has it, so that a namespace stays short."""
     shown: set[str] = set()
     for name, entry, findings in report:
-        print(entry or name)
+        yield str(entry or name)
         for finding in findings:
             repeated = finding.severity != "error" and finding.code in shown and entry is not None
-            print(dataclasses.replace(finding, fix="") if repeated else finding)
+            yield str(dataclasses.replace(finding, fix="") if repeated else finding)
         shown.update(finding.code for finding in findings)
-        print()
+        yield ""
 
 
-def _run(options: argparse.Namespace) -> int:
+def _run(options: argparse.Namespace) -> tuple[int, object]:
     report = _examine(options)
     counts = collections.Counter(f.severity for _, _, findings in report for f in findings)
+    status = 1 if counts["error"] else 0
     if options.json:
-        print(_as_json(report))
-    else:
-        _print(report)
-        totals = ", ".join(f"{severity}: {counts[severity]}" for severity in SEVERITIES)
-        print(f"ops: {sum(entry is not None for _, entry, _ in report)}, {totals}")
-    return 1 if counts["error"] else 0
+        return status, _as_json(report)
+    totals = ", ".join(f"{severity}: {counts[severity]}" for severity in SEVERITIES)
+    summary = f"ops: {sum(entry is not None for _, entry, _ in report)}, {totals}"
+    return status, "\n".join([*_lines(report), summary])
 
 
 def add_commands(commands: Any) -> None:

@@ -1,7 +1,6 @@
 """The commands `explain` and `list`."""
 
 import argparse
-import json
 import re
 from typing import Any
 
@@ -93,7 +92,7 @@ def _explanation(options: argparse.Namespace) -> Explanation:
     return Explanation(signature.name, rule.rule, plan, operands, shape, list(mesh))
 
 
-def _explain(options: argparse.Namespace) -> int:
+def _explain(options: argparse.Namespace) -> tuple[int, object]:
     explanation = _explanation(options)
     report = {
         "rule": str(explanation.rule),
@@ -102,11 +101,10 @@ def _explain(options: argparse.Namespace) -> int:
         "bytes": explanation.bytes,
         "runs_collective": explanation.runs_collective,
     }
-    print(json.dumps(report, indent=2) if options.json else explanation)
-    return 0
+    return 0, report if options.json else explanation
 
 
-def _list(options: argparse.Namespace) -> int:
+def _list(options: argparse.Namespace) -> tuple[int, object]:
     _loading.load(options)
     texts = {
         name: f"<function {getattr(rule, '__name__', '')}>" if callable(rule) else str(rule)
@@ -119,8 +117,7 @@ def _list(options: argparse.Namespace) -> int:
         )
     width = max(map(len, texts))
     lines = (f"{name:{width}}  {text}" for name, text in texts.items())
-    print(json.dumps(texts, indent=2) if options.json else "\n".join(lines))
-    return 0
+    return 0, texts if options.json else "\n".join(lines)
 
 
 def add_commands(commands: Any) -> None:

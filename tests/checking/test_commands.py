@@ -37,6 +37,20 @@ def test_infer_takes_a_function_in_a_file_and_a_saved_sample(tmp_path, capsys, m
     assert json.loads(capsys.readouterr().out)["rule"] == "x[... m@dim ...] -> sum[... ...]"
 
 
+def test_json_is_all_that_stdout_holds(tmp_path, capfd, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "noisy.py").write_text(
+        "import ctypes\nprint('loaded')\n"
+        "def double(x):\n    ctypes.CDLL(None).puts(b'called')\n    return x * 2\n"
+    )
+    assert main(["verify", "noisy:double", "x=3:", "--rule", "x[m] -> [m]", "--json"]) == 0
+    printed = capfd.readouterr()
+    assert json.loads(printed.out)["ok"] and {"loaded", "called"} <= set(printed.err.split())
+    assert main(["verify", "noisy:double", "x=3:", "--json"]) == 2
+    report = json.loads(capfd.readouterr().out)
+    assert not report["ok"] and "has no rule" in report["message"]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -21,6 +21,15 @@ def _heads(qkv, heads):
     return (v * (q * k).softmax(-1)).flatten(-2)
 
 
+def _by_counts(x, counts):
+    return torch.cat([part.softmax(0) for part in x.split(counts.tolist())])
+
+
+def _by_offsets(x, ends):
+    pairs = zip(ends.tolist(), ends[1:].tolist(), strict=False)
+    return torch.cat([x[start:end].softmax(0) for start, end in pairs])
+
+
 CASES = {
     "linear": (
         ops.linear,
@@ -104,6 +113,22 @@ CASES = {
         (randn(4, 1), torch.tensor([[5], [0], [7], [2]])),
         "x[_ _], at[_ _] -> [_]; linear x",
     ),
+    "segments of equal counts": (
+        _by_counts,
+        (randn(8, 3), torch.tensor([2, 2, 2, 2])),
+        "x[_ m], counts[_] -> [_ m]",
+    ),
+    "evenly spaced segments": (
+        _by_offsets,
+        (randn(16, 3), torch.arange(0, 17, 4)),
+        "x[_ m], ends[_] -> [_ m]",
+    ),
+    "indices in order": (
+        lambda x, at: x.new_zeros(6, x.shape[1]).index_copy(0, at, x).sum(0),
+        (randn(6, 3), torch.arange(6)),
+        "x[_ m], at[_] -> [m]; linear x",
+    ),
+    "a flag as a float": (lambda x: x.isinf().any().double(), (randn(5),), "x[...] -> max[]"),
     "a number": (ops.count, (randn(4),), "x[_] -> [_], []"),
     "a size that depends on data": (lambda x: x[x != 0], (randn(6),), "x[_] -> [_]"),
 }
@@ -133,6 +158,11 @@ def test_it_says_what_the_rule_rests_on(capsys):
         "# Dims of size 1 or 0 in x were too small to split.",
         'dtensor_rules.wrap(total, "x[_ m] -> sum[_]; linear x")',
     ]
+
+
+def test_it_says_that_a_block_size_comes_from_the_sample(capsys):
+    dr.infer(ops.quantize, (randn(8),))
+    assert "# The block sizes in (m 4) may hold" in capsys.readouterr().out
 
 
 def test_it_refuses_a_random_function():

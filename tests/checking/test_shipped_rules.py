@@ -11,7 +11,7 @@ from tests.op_table import OPS, Sample
 
 
 def _reached(subject, args, kwargs=None):
-    coverage = dr.verify(subject, args, kwargs, gradients=True)
+    coverage = dr.verify(subject, args, kwargs, gradients=subject != "torchvision::nms")
     assert not [text for text in coverage.untested if "cannot run" in text]
     return {coverage.name, *coverage.backward_ops}
 

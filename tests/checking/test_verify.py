@@ -91,6 +91,46 @@ def test_wide_rows_in_half_precision_do_not_hide_a_local_statistic(dtype):
     rejects(lambda x: x - x.mean(-1, keepdim=True), (x,), "x[m n] -> [m n]")
 
 
+def _normalized_step(p, g):
+    p.sub_(1e-4 * g.float() / g.float().norm())
+
+
+def _trust_ratio_step(p, g):
+    p.sub_(1e-3 * p.norm() * g.float() / g.float().norm())
+
+
+@pytest.mark.parametrize(
+    ("step", "dtype"),
+    [
+        (_normalized_step, torch.float32),
+        (_normalized_step, torch.bfloat16),
+        (_trust_ratio_step, torch.float32),
+    ],
+)
+def test_a_weight_does_not_hide_the_error_of_its_small_update(step, dtype):
+    def whole_norms(shard, p, g):
+        gathered = [shard.all_gather(t, "m").flatten(0, 1) for t in (p, g)]
+        step(*gathered)
+        p.copy_(gathered[0].narrow(0, shard.offset("m"), len(p)))
+
+    args, options = (randn(2, 12).to(dtype), randn(2, 12, seed=1).bfloat16()), {"gradients": False}
+    rejects(step, args, "p[...], g[...] ->", "p after the call is wrong", **options)
+    rule = "p[m _], g[m _] ->; collective m"
+    assert dr.verify(step, args, rule=rule, collective=whole_norms, **options).trials
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_honest_rounding_in_a_small_update_passes(dtype):
+    def step(shard, p, g):
+        return p - 1e-3 * (g / shard.all_reduce(g.square().sum(), "m").sqrt()).float()
+
+    def whole(p, g):
+        return p - 1e-3 * (g / g.square().sum().sqrt()).float()
+
+    wrapped = dr.wrap(whole, "p[m _], g[m _] -> [m _]; collective m", collective=step)
+    assert dr.verify(wrapped, (randn(10, 6).float(), randn(10, 6, seed=1).to(dtype))).gradients
+
+
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32, torch.complex64])
 def test_honest_rounding_passes(dtype):
     args = [t.to(dtype) for t in (randn(5, 300), randn(3, 300), randn(3))]
@@ -147,6 +187,7 @@ def test_nan_and_infinity_must_be_where_one_process_has_them():
         (lambda x: x.prod(), 9 * randn(200).float(), "x[_] -> []; linear x"),
         (lambda x: x.any(), randn(6), "x[m] -> same[]"),
         (lambda x: x.isinf().any(), randn(6), "x[m] -> same[]"),
+        (lambda x: x.isinf().any().double(), randn(6), "x[m] -> sum[]"),
         (lambda x: x[x != 0], randn(6), "x[m] -> [m]"),
         (lambda x: x.view(-1, 2).flip(1).flatten(), randn(16), "x[m] -> [m]"),
     ],
@@ -176,6 +217,22 @@ def test_indices_stay_valid():
     args = randn(5, 3), integers(5, 7), torch.tensor([0, 2, 7])
     coverage = dr.verify(pick, args, rule="table[_ n], ids[m] -> [m n]; linear table")
     assert len(coverage.samples) == 5
+
+
+@pytest.mark.parametrize(
+    ("ends", "regular"), [([0, 3, 6], True), ([3, 3], True), ([0, 2, 6], False)]
+)
+def test_it_says_that_segments_are_regular(ends, regular):
+    args = randn(6, 2), torch.tensor(ends)
+    coverage = dr.verify(lambda x, ends: x.sin(), args, rule="x[_ n], ends[_] -> [_ n]")
+    assert ("irregular values of ends" in str(coverage)) == regular
+
+
+def test_a_write_that_wrap_notices_is_not_blamed():
+    violation = rejects(lambda x: x.copy_(x.cumsum(0)).neg(), (randn(4),), "x[m] -> [m]")
+    assert "mutates" not in str(violation)
+    violation = rejects(_normalized_step, (randn(4), randn(4)), "p[m], g[m] ->")
+    assert "cannot be split along m" in str(violation)
 
 
 def test_sizes_that_depend_on_data():
@@ -209,7 +266,13 @@ def test_collectives_that_would_hang():
         (of_unequal_shapes, r"\(1, 2\)"),
     ):
         rule = "_0[m] -> []; collective m"
-        rejects(torch.sum, (randn(5),), rule, f"would hang.*{message}", collective=collective)
+        rejects(
+            torch.sum,
+            (randn(5),),
+            rule,
+            f"would hang.*{message}.*\nEvery rank must",
+            collective=collective,
+        )
 
 
 def test_a_missing_backward_rule_is_reported():
@@ -220,6 +283,11 @@ def test_a_missing_backward_rule_is_reported():
     rejects(forward, (randn(4),), "x[m] -> [m]", message, gradients=True)
     with pytest.warns(UserWarning, match=message):
         assert not dr.verify(forward, (randn(4),), rule="x[m] -> [m]").gradients
+
+
+def test_it_warns_if_gradients_are_required_and_there_are_none():
+    with pytest.warns(UserWarning, match="gives none in one process"):
+        dr.verify(ops.scale, (randn(3), randn(3)), rule="x[m], w[m] -> [m]", gradients=True)
 
 
 def test_a_backward_formula_of_aten_ops_runs_on_dtensors():

@@ -48,6 +48,42 @@ def test_a_fault_that_only_one_rank_sees_raises_on_all(make_mesh, checking):
         dr.wrap(lambda x: x[0].clone(), "x[m] -> same[]")(x)
 
 
+def _lookup(mesh, ids):
+    """Under this rule each rank looks in its own rows, which only the last id is beyond."""
+    kernel = Kernel("lookup(Tensor table, Tensor ids) -> Tensor", lambda table, ids: table[ids])
+    dr.register(kernel.op, "table[m d], ids[m] -> [m d]")
+    return kernel.op, [spread(t, mesh, Shard(0)) for t in (randn(8, 3), torch.tensor(ids))]
+
+
+def test_a_kernel_that_raises_on_one_rank_raises_on_all(mesh, checking):
+    op, args = _lookup(mesh, [0] * 7 + [5])
+    with pytest.raises(dr.RuleViolation, match=r"fails when [\s\S]*rank 3 raised IndexError"):
+        op(*args)
+    op, args = _lookup(mesh, [0] * 7 + [50])  # no fault of the rule
+    with pytest.raises(IndexError if dist.get_rank() == 3 else dr.ShardingError, match="index 50"):
+        op(*args)
+
+
+def test_a_result_of_the_wrong_shape_on_one_rank_raises_on_all(mesh, checking):
+    x = spread(torch.arange(8.0), mesh, Shard(0))
+    with pytest.raises(dr.RuleViolation, match="rank 0 raised ShardingError"):
+        dr.wrap(lambda x: x[x > 0], "x[m] -> [m]")(x)
+
+
+def test_a_bias_that_starts_at_zero_hides_nothing(mesh, checking):
+    def layer(x, w, bias, calls):
+        calls.add_(1)
+        return F.linear(x, w, bias)
+
+    x, w, _ = _split_along_k(mesh)
+    bias = spread(0 * BIAS, mesh, Replicate(), grad=True)
+    with pytest.raises(dr.RuleViolation, match="in place of the zeros in bias, result 0 is wrong"):
+        _linear(NAIVE).op(x, w, bias)
+    calls = spread(torch.zeros(()), mesh, Replicate())
+    result = dr.wrap(layer, "x[m k], w[n k], bias[n] -> sum[m n]; once bias")(x, w, bias, calls)
+    assert_same([result, bias, calls], [X @ W.T, 0 * BIAS, torch.ones(())])
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_only_the_first_use_of_a_right_plan_is_checked(mesh, checking, dtype):
     kernel, args = _linear(RIGHT), _split_along_k(mesh, dtype)
@@ -112,6 +148,13 @@ def test_the_assertion_tries_all_that_the_rule_allows(make_mesh, device):
     assert_matches_one_process(_linear(RIGHT).op, args, mesh=make_mesh((2, 2)))
     with pytest.raises(dr.RuleViolation, match="when k is split over 4 ranks"):
         assert_matches_one_process(_linear(NAIVE).op, args)
+
+
+def test_the_assertion_raises_on_all_ranks_if_the_kernel_does_on_one(mesh):
+    op, args = _lookup(mesh, [0] * 7 + [5])
+    for sample in (args, [t.full_tensor() for t in args]):
+        with pytest.raises(dr.RuleViolation, match="rank 3 raised IndexError"):
+            assert_matches_one_process(op, sample)
 
 
 def test_the_assertion_takes_dtensors_as_they_lie(mesh):
