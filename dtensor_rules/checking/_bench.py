@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from dtensor_rules._errors import RuleError, RuleViolation, ShardingError
 from dtensor_rules.checking._draft import Draft
 from dtensor_rules.checking._experiment import Failure, attempt
+from dtensor_rules.checking._randomness import leaving_no_trace
 from dtensor_rules.checking._reference import Reference
 from dtensor_rules.checking._sample import Sample, as_names
 from dtensor_rules.checking._simulator import Simulator
 from dtensor_rules.checking._target import Target
 from dtensor_rules.checking._trials import Options, Trial
-from dtensor_rules.checking._variants import leaving_no_trace, most_telling, references_for
+from dtensor_rules.checking._variants import most_telling, references_for
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,16 @@ def _fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
     return tensor.is_floating_point() and torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
 
 
+def _by_overflow(got: torch.Tensor, due: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Near the end of float16's range, where loss scaling aims, the order of a sum decides
+    whether it overflows, and to what.
+    """
+    if dtype != torch.float16:
+        return torch.zeros_like(due, dtype=torch.bool)
+    near = due.abs().nan_to_num(0, 0, 0).max() > torch.finfo(dtype).max / 16
+    return ~(got.isfinite() & due.isfinite()) if near else ~(got.isfinite() | due.isfinite())
+
+
 def _brief(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float | complex) else repr(value)
 
@@ -139,6 +149,7 @@ class Judge:
             terms = 0 if found.terms is None else found.terms.to(due.device)
             allowed = self._allowed(expected, (due.abs() + terms).nan_to_num(0, 0, 0))
             wrong &= error > allowed
+            wrong &= ~_by_overflow(got, due, expected.dtype)
             if from_terms:
                 wrong &= due.abs() < torch.finfo(expected.dtype).max / 16
         if not wrong.any():

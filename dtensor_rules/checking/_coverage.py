@@ -1,13 +1,14 @@
 """What a rule has passed, and what it has not been tried on."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from dtensor_rules.checking._bench import Bench
+from dtensor_rules.checking._sample import is_inexact
 from dtensor_rules.checking._trials import LINEAR, MAX_RANKS, Options, Trial
 from dtensor_rules.sharding import Rule
 
@@ -80,6 +81,15 @@ def _gaps_in_factors(options: Options, trials: Sequence[Trial]) -> Iterator[str]
             yield f"even shards of {factor}: at size {size} it splits only unevenly"
 
 
+def may_hold_padding(bench: Bench, combines: Collection[str]) -> list[str]:
+    """A loss may leave some targets out of its mean, and nothing in its arguments says which."""
+    sample = bench.sample
+    pairs = zip(sample.names, sample.tensors, strict=True)
+    names = [n for n, t in pairs if t.dtype in (torch.int32, torch.int64) and t.numel() > 1]
+    beside_floats = any(map(is_inexact, sample.tensors))
+    return [*dict.fromkeys(names)] if "mean" in combines and beside_floats else []
+
+
 def _gaps(bench: Bench, options: Options, trials: Sequence[Trial]) -> Iterator[str]:
     yield from _gaps_in_factors(options, trials)
     rule, sample = options.rule, bench.sample
@@ -91,7 +101,9 @@ def _gaps(bench: Bench, options: Options, trials: Sequence[Trial]) -> Iterator[s
             yield f"{parameter.name} is None in the sample"
     for i, label in enumerate(sample.labels):
         if bench.given.values.is_regular(i) and sample.names[i] not in bench.fixed:
-            yield f"irregular values of {label}: the sample's are evenly spaced or all equal"
+            yield f"irregular values of {label}: the sample's are evenly spaced or balanced"
+    for name in may_hold_padding(bench, rule.combines):
+        yield f"values of {name} that the op ignores, such as padding: mean is wrong with those"
     numbers = any(not isinstance(v, torch.Tensor | None) for v in bench.given.outcome.values())
     if numbers and bench.target.op is None and "same" not in rule.combines:
         yield "any split at all: the function returns a number, so everything is gathered"

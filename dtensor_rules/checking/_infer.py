@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dtensor_rules.checking._bench import Bench, open_bench
+from dtensor_rules.checking._coverage import may_hold_padding
 from dtensor_rules.checking._discovery import discover, mentions
 from dtensor_rules.checking._draft import Draft
 from dtensor_rules.checking._sample import take_sample
@@ -44,7 +45,7 @@ def _caveats(bench: Bench, draft: Draft) -> list[str]:
         f"{parameter.name}={text if len(text := repr(value)) <= _MAX_SHOWN else '...'}"
         for parameter, value in sample.values()
         if parameter.name not in sample.names
-        and not isinstance(value, float | torch.device)
+        and (value == 0 if isinstance(value, float) else not isinstance(value, torch.device))
         and not mentions(draft, parameter.name)
     ]
     caveats = [f"Tried only with {', '.join(fixed)}. Other values may need another rule."]
@@ -61,6 +62,8 @@ def _caveats(bench: Bench, draft: Draft) -> list[str]:
     ]
     if small:
         caveats.append(f"Dims of size 1 or 0 in {', '.join(small)} were too small to split.")
+    if names := ", ".join(may_hold_padding(bench, [word for word, _ in draft.results])):
+        caveats.append(f"mean is wrong if the op ignores some values of {names}, such as padding.")
     if blocks := dict.fromkeys(re.findall(r"\((?:\d+ )?\w+ \d+\)", str(draft))):
         caveats.append(f"The block sizes in {', '.join(blocks)} may hold for this sample alone.")
     return caveats

@@ -12,20 +12,22 @@ from dtensor_rules import _C
 from dtensor_rules._compat import simulation
 from dtensor_rules._errors import RuleViolation, ShardingError
 from dtensor_rules.checking._agreement import SomeRaised, agree, spread, together
+from dtensor_rules.checking._idleness import NOT_ZERO, with_nonzero_scalar
+from dtensor_rules.checking._randomness import leaving_no_trace, require_repeatable
 from dtensor_rules.checking._reference import AFTERWARDS, Reference, label_results
 from dtensor_rules.checking._sample import Sample, is_inexact, wide
-from dtensor_rules.checking._variants import leaving_no_trace
 from dtensor_rules.checking._violation import placed, worded
 from dtensor_rules.checking._wholes import copy_of, whole_argument, whole_result
 from dtensor_rules.sharding._callee import Callee
 from dtensor_rules.sharding._operands import Args, Kwargs
 from dtensor_rules.sharding._route import Route, shard_of
+from dtensor_rules.sharding._signature import Parameter
 
 _SWITCH = "DTENSOR_RULES_CHECK"
 _LIMIT = "DTENSOR_RULES_CHECK_MAX_BYTES"
 _DEFAULT_LIMIT = 64 << 20
 _MAX_NOTICES = 1024
-_NOT_ZERO = 0.5  # still 0 if a kernel reads it as an index
+_ADVICE = "dtensor_rules.verify, on a small sample of this call, names the likely cure."
 
 _log = logging.getLogger("dtensor_rules")
 _noticed: set[str] = set()
@@ -68,7 +70,9 @@ def _unsharded(callee: Callee, route: Route, sample: Sample) -> Reference | str:
         return spread(made if isinstance(made, str) else "", route.ranks, sample.device) or made
 
 
-def _violation(route: Route, sample: Sample, verb: str, text: str) -> RuleViolation:
+def _violation(
+    route: Route, sample: Sample, verb: str, text: str, advice: str = _ADVICE
+) -> RuleViolation:
     choices, mesh = route.explain().choices.items(), route.ranks.shape
     plan = " and ".join(f"mesh dim {name} {choice}" for name, choice in choices)
     return worded(
@@ -78,8 +82,17 @@ def _violation(route: Route, sample: Sample, verb: str, text: str) -> RuleViolat
         mesh,
         placed(sample, [operand.layout for operand in route.operands], mesh),
         text,
-        "dtensor_rules.verify, on a small sample of this call, names the likely cure.",
+        advice,
     )
+
+
+def _advice(reference: Reference) -> str:
+    try:
+        with simulation.without_modes(), leaving_no_trace(reference.sample.device):
+            require_repeatable(reference)
+    except RuleViolation as reason:
+        return str(reason)
+    return _ADVICE
 
 
 def _compare(route: Route, given: Sample, results: Any, reference: Reference, note: str) -> None:
@@ -96,36 +109,49 @@ def _compare(route: Route, given: Sample, results: Any, reference: Reference, no
             trouble = f"comparing raised {type(error).__name__}: {error}"
         text, trouble = (spread(it, route.ranks, given.device) for it in (text, trouble))
     if text:
-        raise _violation(route, reference.sample, "differs from the unsharded call", note + text)
+        verb = "differs from the unsharded call"
+        raise _violation(route, reference.sample, verb, note + text, _advice(reference))
     if trouble:
         _skip(route, trouble)
 
 
-def _check_without_zeros(callee: Callee, given: Sample, reference: Reference) -> None:
-    """A bias or a weight that starts at zero hides a fault in just the step that is checked."""
-    route, device = callee.route(given.args, given.kwargs), given.device
-    with simulation.without_modes(), leaving_no_trace(device):
+def _zeros(route: Route, reference: Reference) -> tuple[list[int], list[Parameter]]:
+    """The tensors and the scalars that may hide a fault by being zero."""
+    sample = reference.sample
+    parameters = [parameter for parameter, _ in sample.values()]
+    with simulation.without_modes(), leaving_no_trace(sample.device):
         # An argument that is written to may have to start at zero.
-        zero = [
+        flags = [
             is_inexact(tensor)
             and tensor.numel() > 0
             and not (i in reference.mutated or route.operands[i].mutated or wide(tensor).any())
-            for i, tensor in enumerate(reference.sample.tensors)
+            for i, tensor in enumerate(sample.tensors)
         ]
-        chosen = [i for i, flag in enumerate(agree(zero, route.ranks, device)) if flag]
-        if not chosen or _C.Pending.foreign in _pending(route):
-            return
+        scalar = with_nonzero_scalar(reference)
+        place = parameters.index(scalar[0]) if scalar else -1
+        place, *agreed = agree([place, *flags], route.ranks, sample.device)
+    return [i for i, flag in enumerate(agreed) if flag], [parameters[place]] if place >= 0 else []
+
+
+def _check_without_zeros(callee: Callee, route: Route, given: Sample, reference: Reference) -> None:
+    """A bias or a learning rate that starts at zero hides a fault in the first step."""
+    tensors, scalars = _zeros(route, reference)
+    if not (tensors or scalars) or _C.Pending.foreign in _pending(route):
+        return
+    given = given.with_value(scalars[0], NOT_ZERO) if scalars else given
+    names = [*(given.labels[i] for i in tensors), *(parameter.name for parameter in scalars)]
+    note = f"With other values in place of the zeros in {', '.join(names)}, "
+    route = callee.route(given.args, given.kwargs)  # a function's first call may change its plan
+    with simulation.without_modes(), leaving_no_trace(given.device):
         copies = given.with_tensors(list(map(copy_of, given.tensors)))
-        for i in chosen:
-            shard_of(copies.tensors[i]).fill_(_NOT_ZERO)
+        for i in tensors:
+            shard_of(copies.tensors[i]).fill_(NOT_ZERO)
         other = _unsharded(callee, route, _gathered(copies))
         if isinstance(other, str):  # the op needs its zeros
             return
         call = functools.partial(callee.execute, route, copies.args, copies.kwargs)
-        labels = ", ".join(given.labels[i] for i in chosen)
-        note = f"With other values in place of the zeros in {labels}, "
         try:
-            results = together(callee, route, device, call)
+            results = together(callee, route, given.device, call)
         except SomeRaised as raised:
             raise _violation(route, other.sample, "fails", f"{note}{raised}") from raised.__cause__
         _compare(route, copies, results, other, note)
@@ -147,7 +173,7 @@ def _check(callee: Callee, route: Route, args: Args, kwargs: Kwargs) -> Any:
             _skip(route, reference)
         else:
             _compare(route, given, results, reference, "")
-            _check_without_zeros(callee, given, reference)
+            _check_without_zeros(callee, route, given, reference)
     return results
 
 

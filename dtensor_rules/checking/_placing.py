@@ -15,7 +15,8 @@ from dtensor_rules._compat import dtensor
 from dtensor_rules._compat.simulation import REDUCTIONS, unseen_copy
 from dtensor_rules.checking._comparison import Found
 from dtensor_rules.checking._sample import copy_with_room, is_inexact, shape_text, wide
-from dtensor_rules.checking._values import Values, split_into_terms
+from dtensor_rules.checking._terms import split_into_terms
+from dtensor_rules.checking._values import Values
 from dtensor_rules.sharding import _chunks
 from dtensor_rules.sharding._layouts import ranks_of, spec_for
 

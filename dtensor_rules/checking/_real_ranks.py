@@ -1,6 +1,7 @@
 """Compares an op on the real ranks of a test with one process."""
 
 import functools
+import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,11 +16,12 @@ from dtensor_rules._errors import ShardingError
 from dtensor_rules.checking import _placing
 from dtensor_rules.checking._agreement import SomeRaised, together
 from dtensor_rules.checking._experiment import Dealt, judge, placed_upstream
+from dtensor_rules.checking._randomness import leaving_no_trace
 from dtensor_rules.checking._reference import Outcome, Reference, perform
 from dtensor_rules.checking._sample import Sample, as_arguments, take_sample
 from dtensor_rules.checking._target import Target, ruled_target, target_of
 from dtensor_rules.checking._trials import Options, Trial
-from dtensor_rules.checking._variants import leaving_no_trace, references_for
+from dtensor_rules.checking._variants import references_for
 from dtensor_rules.checking._violation import placed, worded
 from dtensor_rules.checking._wholes import copy_of, whole_argument
 from dtensor_rules.sharding._layouts import Ranks, ranks_of
@@ -32,12 +34,14 @@ _Run = Callable[[Callable[..., Any]], Outcome]
 
 def _from_all(value: Any, mesh: DeviceMesh) -> list[Any]:
     """Every rank's value, in the order of the mesh."""
-    values = [value]
+    saved = io.BytesIO()
+    torch.save(value, saved)  # plain pickling loses the newer dtypes, such as float8
+    values = [saved.getvalue()]
     for mesh_dim in reversed(range(mesh.ndim)):
         rows: list[Any] = [None] * mesh.size(mesh_dim)
         dist.all_gather_object(rows, values, group=mesh.get_group(mesh_dim))
         values = [item for row in rows for item in row]
-    return values
+    return [torch.load(io.BytesIO(data), weights_only=False) for data in values]
 
 
 def _on_host(outcome: Outcome) -> Outcome:

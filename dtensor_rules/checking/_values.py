@@ -4,14 +4,17 @@ Nothing tells which values a kernel can take, and an index out of range may cras
 keep their range, floats that look like indices stay, and only the largest tensors change sign.
 """
 
+import re
 from collections.abc import Callable, Collection
 
 import torch
 
 from dtensor_rules.checking._sample import Sample, generator, is_inexact, normal, uniform, wide
+from dtensor_rules.checking._terms import split_into_terms
 
 # Takes the position of a tensor in the sample, and returns the values to use for it.
 Recipe = Callable[[int], torch.Tensor]
+_PADDING_ID = re.compile(r"pad(?:ding)?_(?:token|token_id|id|idx|index)")
 
 
 def _is_constant(values: torch.Tensor) -> bool:
@@ -109,7 +112,12 @@ class Values:
     ) -> torch.Tensor:
         """Targets of a loss, with some set to its `ignore_index`. A lone one favours one shard."""
         given, tensors = self.sample.tensors[i], self.sample.tensors
-        ignored = [v for p, v in self.sample.integers() if p.name.startswith("ignore")]
+        ignored = [
+            value
+            for parameter, value in self.sample.integers()
+            if parameter.name.startswith("ignore")
+            or (value >= 0 and _PADDING_ID.fullmatch(parameter.name))
+        ]
         if not ignored or [k for k, t in enumerate(tensors) if t.dtype == torch.int64] != [i]:
             return given
         flat = values.flatten().clone()
@@ -188,15 +196,42 @@ class Values:
 
         return make
 
+    def _index_vector(self, i: int) -> torch.Tensor | None:
+        """The values, if they may be the offsets, the counts or the ids of segments."""
+        given = self.sample.tensors[i]
+        integral = not (
+            given.is_floating_point() or given.is_complex() or given.dtype == torch.bool
+        )
+        fits = integral and given.ndim == 1 and len(given) > 1 and i not in self._main
+        return wide(given) if fits else None
+
+    def is_regular(self, i: int) -> bool:
+        """Whether a tensor's offsets, counts or ids make segments that are all equally long."""
+        values = self._index_vector(i)
+        if values is None:
+            return False
+        if _is_constant(values):
+            sizes = {size for tensor in self.sample.tensors for size in tensor.shape}
+            return int(values[0]) > 1 and int(values.sum()) in sizes
+        counts = values.unique(return_counts=True)[1]
+        if len(counts) < len(values):
+            return _is_constant(counts)
+        return _is_sorted(values) and _is_constant(values.diff())
+
     def irregular(self) -> Recipe:
-        """Offsets and counts of unequal segments, with the same order, ends and total."""
+        """Unequal segments. Offsets keep their order and ends, and counts their total."""
 
         def make(i: int) -> torch.Tensor:
-            given = self.sample.tensors[i]
-            if i in self._fixed or not self.is_regular(i):
+            given, values = self.sample.tensors[i], self._index_vector(i)
+            if i in self._fixed or values is None:
                 return given
-            values = wide(given).clone()
-            if _is_constant(values):
+            values, distinct = values.clone(), values.unique()
+            if 1 < len(distinct) < len(values):  # one id takes all that the others can spare
+                values[:] = distinct[0]
+                values[-len(distinct) :] = distinct
+            elif not self.is_regular(i):
+                return given
+            elif len(distinct) == 1:
                 values[0] += 1
                 values[-1] -= 1
             elif values[1] - values[0] > 1:
@@ -206,20 +241,6 @@ class Values:
             return self._finish(i, values)
 
         return make
-
-    def is_regular(self, i: int) -> bool:
-        """Whether a tensor holds evenly spaced offsets, or equal counts that add up to a dim."""
-        given = self.sample.tensors[i]
-        integral = not (
-            given.is_floating_point() or given.is_complex() or given.dtype == torch.bool
-        )
-        if not integral or given.ndim != 1 or len(given) < 2 or i in self._main:
-            return False
-        values = wide(given)
-        if _is_constant(values):
-            sizes = {size for tensor in self.sample.tensors for size in tensor.shape}
-            return int(values[0]) > 1 and int(values.sum()) in sizes
-        return _is_sorted(values) and _is_constant(values.diff())
 
     def shrunk(self, chosen: Collection[int]) -> Recipe:
         """Some tensors come so near to zero that a small update of them is all that is left."""
@@ -275,49 +296,3 @@ def _is_sorted(values: torch.Tensor) -> bool:
     if values.is_complex() or values.ndim == 0 or values.shape[-1] < 3 or _is_constant(values):
         return False
     return bool((values[..., 1:] >= values[..., :-1]).all())
-
-
-def _typical_size(values: torch.Tensor) -> float:
-    sizes = values.abs()[(values != 0) & values.isfinite()]
-    return float(sizes.median()) if len(sizes) else 1.0
-
-
-def _two_terms(
-    tensor: torch.Tensor, draws: torch.Tensor, coded: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """A number between x and 2x differs from x by one that the dtype holds exactly."""
-    if tensor.is_complex():
-        real, imaginary = (_two_terms(part, draws, None) for part in (tensor.real, tensor.imag))
-        return torch.complex(real[0], imaginary[0]), torch.complex(real[1], imaginary[1])
-    values = wide(tensor)
-    if tensor.dtype == torch.bool:
-        return tensor & (draws < 0.5), tensor & (draws >= 0.5)
-    if not is_inexact(tensor):
-        limits = torch.iinfo(tensor.dtype)
-        first = values + 1 + (draws * 3).long() if limits.min else (values * draws).long()
-        first = torch.where((values < limits.max - 3) | (limits.min == 0), first, values)
-        return first.to(tensor.dtype), (values - first).to(tensor.dtype)
-    # Some elements go to one rank alone, and zeros become terms that cancel.
-    extra = torch.where(values == 0, _typical_size(values), values) * (0.25 + 0.7 * draws)
-    extra = torch.where((draws * 1024 % 1 < 0.15) & (values != 0), 0, extra)
-    if coded is not None:
-        extra = torch.where(coded, extra.clamp(-0.45, 0.45), extra)
-    fits = (values + extra).abs() <= torch.finfo(tensor.dtype).max
-    first = torch.where(fits, values + extra, values).to(tensor.dtype)
-    return first, torch.where(fits, values - wide(first), 0).to(tensor.dtype)
-
-
-def split_into_terms(
-    tensor: torch.Tensor, count: int, seed: object, coded: torch.Tensor | None = None
-) -> list[torch.Tensor]:
-    source = generator("terms", seed)
-    terms = [tensor]
-    while len(terms) < count:
-        terms[-1:] = _two_terms(terms[-1], uniform(tensor, source), coded)
-    # Which rank holds the large term differs between elements.
-    turn = (uniform(tensor, source) * count).long()
-    stacked = torch.stack([wide(term) for term in terms])
-    return [
-        torch.empty_like(tensor).copy_(stacked.gather(0, ((turn + rank) % count)[None])[0])
-        for rank in range(count)
-    ]

@@ -1,59 +1,20 @@
 """Picks the samples that a rule is tried on: the given one, and others that the op accepts."""
 
-import contextlib
 import math
-import random
-import sys
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from dtensor_rules._errors import RuleViolation, ShardingError
-from dtensor_rules.checking._comparison import Found, Judge, small_update
+from dtensor_rules._errors import ShardingError
+from dtensor_rules.checking._comparison import small_update
+from dtensor_rules.checking._idleness import idle_labels, with_nonzero_scalar
+from dtensor_rules.checking._randomness import require_repeatable
 from dtensor_rules.checking._reference import Reference
 from dtensor_rules.checking._sample import Sample, is_inexact, same_values, wide
 from dtensor_rules.checking._values import Recipe, Values
-from dtensor_rules.sharding import strict
 
 _LARGE = 24
-_REPEATS_IF_RANDOM = 6
-_JITTER = 1e-2  # atomic adds stay below this, even where their terms cancel
-
-
-def _generators(device: torch.device) -> list[tuple[Callable[[], Any], Callable[[Any], object]]]:
-    """How to get and set the state of each random number generator that a kernel may use."""
-    found: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
-        (torch.get_rng_state, torch.set_rng_state),
-        (random.getstate, random.setstate),
-    ]
-    if numpy := sys.modules.get("numpy.random"):
-        found.append((numpy.get_state, numpy.set_state))
-    if device.type != "cpu":
-        own = torch.get_device_module(device)
-        found.append((lambda: own.get_rng_state(device), lambda s: own.set_rng_state(s, device)))
-    return found
-
-
-@contextlib.contextmanager
-def leaving_no_trace(device: torch.device) -> Iterator[None]:
-    """Restores the random state, and hides the warnings that experiments cause."""
-    with contextlib.ExitStack() as stack:
-        for get, restore in _generators(device):
-            stack.callback(restore, get())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.enter_context(strict(False))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        yield
-
-
-def _random_state(device: torch.device) -> list[bytes]:
-    states = [get() for get, _ in _generators(device)]
-    flat = [item for s in states for item in (s if isinstance(s, tuple) else (s.numpy(),))]
-    return [item.tobytes() if hasattr(item, "tobytes") else b"%d" % hash(item) for item in flat]
 
 
 def _first_reference(call: Callable[..., Any], sample: Sample, rtol: float | None) -> Reference:
@@ -64,32 +25,6 @@ def _first_reference(call: Callable[..., Any], sample: Sample, rtol: float | Non
             f"{sample.signature.name} fails on the sample itself, before anything is split. "
             f"Pass arguments that it accepts. It raised {type(error).__name__}: {error}"
         ) from error
-
-
-def _require_repeatable(reference: Reference) -> None:
-    sample = reference.sample
-    before = _random_state(sample.device)
-    outcome = reference.again(sample.tensors)
-    draws = _random_state(sample.device) != before
-    for _ in range(_REPEATS_IF_RANDOM if draws else 1):
-        for label, expected in reference.outcome.items():
-            judge = Judge(sample.tensors, 0.0 if draws else _JITTER)
-            if not (text := judge.difference(Found(outcome.get(label)), expected)):
-                continue
-            cure = (
-                "It draws random numbers, so no rule can make it match one process: equal seeds "
-                "would repeat values in every shard, and unequal seeds would make replicas differ. "
-                "Draw the numbers as a DTensor, and pass them in."
-                if draws
-                else "It has a generator or a state of its own, or returns memory that it has not "
-                "written. Pass such state as arguments, and initialise every result."
-            )
-            raise RuleViolation(
-                f"{sample.signature.name}: two equal calls in one process differ. "
-                f"The second time, {label} {text}.\n{cure}"
-            )
-        if draws:
-            outcome = reference.again(sample.tensors)
 
 
 def _unusable(reference: Reference) -> dict[str, int]:
@@ -178,6 +113,21 @@ def _barely_updated(references: Sequence[Reference]) -> set[int]:
     }
 
 
+def _for_updates(references: Sequence[Reference], values: Values) -> Iterator[Reference]:
+    """A step may be too small to show its error, be scaled by 0, or be skipped on an overflow."""
+    given = references[0]
+    updated = _barely_updated(references)
+    if updated and (shrunk := _follow(given, values.shrunk(updated), "values near 0")):
+        yield shrunk
+    if updated or any(reference.mutated for reference in references):
+        recipe = values.corner(math.inf, None)
+        if overflowed := _follow(given, recipe, "values with an overflow", finite=False):
+            overflowed.only = idle_labels(overflowed) - idle_labels(most_telling(references))
+            yield from [overflowed] if overflowed.only else []
+    if found := with_nonzero_scalar(most_telling(references)):
+        yield found[1]
+
+
 def _vary(given: Reference, fixed: Collection[str]) -> list[Reference]:
     """`given`, and references for other values in the same shapes."""
     values = Values(given.sample, fixed)
@@ -189,8 +139,7 @@ def _vary(given: Reference, fixed: Collection[str]) -> list[Reference]:
         recipes["values between 0 and 1"] = values.fractions()
     made = (_follow(given, recipe, origin) for origin, recipe in recipes.items())
     references = [given, *filter(None, made)]
-    if updated := _barely_updated(references):
-        references += filter(None, [_follow(given, values.shrunk(updated), "values near 0")])
+    references += _for_updates(tuple(references), values)
     if _says_nothing(references):
         references += filter(None, [_follow(given, values.near_one(), "values near 1")])
     if "nan" in given.sample.signature.name.lower():
@@ -228,7 +177,7 @@ def references_for(
         raise ShardingError(f"{sample.signature.name}: rtol is {rtol}. Pass one from 0 to below 1.")
     references = _vary(_first_reference(call, sample, rtol), fixed)
     for reference in references[:3]:
-        _require_repeatable(reference)
+        require_repeatable(reference)
     return references
 
 

@@ -11,6 +11,7 @@ from dtensor_rules.checking._experiment import Failure
 from dtensor_rules.checking._sample import Sample, same_values, shape_text
 from dtensor_rules.sharding import rules
 from dtensor_rules.sharding._layouts import placements_of
+from dtensor_rules.sharding._signature import Signature
 
 
 def placed(
@@ -56,12 +57,16 @@ def _about_values(bench: Bench, failure: Failure) -> str:
     given, used = bench.sample, failure.reference.sample
     pairs = zip(given.names, given.tensors, used.tensors, strict=True)
     changed = [*dict.fromkeys(name for name, a, b in pairs if not same_values(a, b))]
-    if not changed:
+    if used is given:
         return ""
-    return (
-        f"\nThe sample's own values pass this trial, and {used.origin} do not. If the op never "
-        f"gets such values,\npass fixed= with some of {changed}."
-    )
+    text = f"\nThe sample's own values pass this trial, and {used.origin} do not."
+    if not changed or any(
+        value != Signature.value(parameter, used.args, used.kwargs)
+        for parameter, value in given.values()
+        if type(value) is float and value == 0
+    ):
+        return text
+    return f"{text} If the op never gets such values,\npass fixed= with some of {changed}."
 
 
 def problem_of(failure: Failure) -> str:

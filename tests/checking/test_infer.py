@@ -128,6 +128,11 @@ CASES = {
         (randn(6, 3), torch.arange(6)),
         "x[_ m], at[_] -> [m]; linear x",
     ),
+    "balanced routing": (
+        lambda x, expert: x * (F.one_hot(expert, 4).cumsum(0).gather(1, expert[:, None]) <= 6),
+        (randn(12, 2), torch.arange(12) % 4),
+        "x[_ m], expert[_] -> [_ m]; linear x",
+    ),
     "a flag as a float": (lambda x: x.isinf().any().double(), (randn(5),), "x[...] -> max[]"),
     "a number": (ops.count, (randn(4),), "x[_] -> [_], []"),
     "a size that depends on data": (lambda x: x[x != 0], (randn(6),), "x[_] -> [_]"),

@@ -119,6 +119,40 @@ def test_a_weight_does_not_hide_the_error_of_its_small_update(step, dtype):
     assert dr.verify(step, args, rule=rule, collective=whole_norms, **options).trials
 
 
+def test_a_step_that_does_nothing_on_some_inputs():
+    def warming_up(p, g, lr):
+        p.sub_(g / g.norm(), alpha=lr)
+
+    def unless_overflowed(p, g):
+        if g.isfinite().all():
+            p.sub_(g, alpha=0.5)
+
+    def dropout(x, rate):
+        return F.dropout(x, rate)
+
+    args, rule = (randn(6), randn(6, seed=1)), "p[m], g[m] ->"
+    violation = rejects(warming_up, (*args, 0.0), rule, "values with lr=0.5 do not")
+    assert "fixed=" not in str(violation)
+    rejects(unless_overflowed, args, rule, "values with an overflow do not")
+    assert dr.verify(dropout, (randn(6), 0.0), rule="x[m] -> [m]").trials
+
+
+def test_a_term_may_overflow_where_the_sum_does_not():
+    x = torch.tensor([[4e4, 4e4, -4e4, -2e4], [1, 2, 3, 4]]).half()
+    assert dr.verify(lambda x: x.sum(1), (x,), rule="x[m n] -> sum[m]").trials
+    rejects(lambda x: x.sum(1), (x,), "x[m n] -> mean[m]", fixed="x")
+
+
+def test_ignored_targets():
+    def padded(x, target, pad_id):
+        return F.cross_entropy(x, target, ignore_index=pad_id)
+
+    args, rule = (randn(4, 3), torch.tensor([1, 2, 2, 2])), "x[m _], target[m] -> mean[]"
+    rejects(padded, (*args, 0), rule)
+    coverage = dr.verify(lambda x, target: F.cross_entropy(x, target), args, rule=rule)
+    assert "values of target that the op ignores" in str(coverage)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_honest_rounding_in_a_small_update_passes(dtype):
     def step(shard, p, g):

@@ -84,6 +84,22 @@ def test_a_bias_that_starts_at_zero_hides_nothing(mesh, checking):
     assert_same([result, bias, calls], [X @ W.T, 0 * BIAS, torch.ones(())])
 
 
+def test_a_learning_rate_that_starts_at_zero_hides_nothing(mesh, checking):
+    def step(p, g, lr):
+        p.sub_(g / g.norm(dim=1, keepdim=True), alpha=lr)
+
+    p, g = (spread(t, mesh, Shard(1)) for t in (X, X.cos()))
+    dr.wrap(step, "p[m _], g[m _] ->")(p, g, 0.0)
+    with pytest.raises(dr.RuleViolation, match="in place of the zeros in lr, p after the call"):
+        dr.wrap(step, "p[m n], g[m n] ->")(p, g, 0.0)
+    assert_same(p, X)
+
+
+def test_it_names_randomness_as_the_cause(mesh, checking):
+    with pytest.raises(dr.RuleViolation, match="It draws random numbers"):
+        dr.wrap(lambda x: x + torch.rand_like(x), "x[...] -> [...]")(spread(X, mesh, Shard(1)))
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_only_the_first_use_of_a_right_plan_is_checked(mesh, checking, dtype):
     kernel, args = _linear(RIGHT), _split_along_k(mesh, dtype)
@@ -155,6 +171,16 @@ def test_the_assertion_raises_on_all_ranks_if_the_kernel_does_on_one(mesh):
     for sample in (args, [t.full_tensor() for t in args]):
         with pytest.raises(dr.RuleViolation, match="rank 3 raised IndexError"):
             assert_matches_one_process(op, sample)
+
+
+def test_the_assertion_carries_float8(mesh):
+    def cast(x):
+        return (x.float() / x.float().abs().max()).to(torch.float8_e4m3fn)
+
+    x = X.to(torch.float8_e5m2)
+    assert_matches_one_process(dr.wrap(cast, "x[_ _] -> [_ _]"), (x,), mesh=mesh)
+    with pytest.raises(dr.RuleViolation, match="result 0 is wrong"):
+        assert_matches_one_process(dr.wrap(cast, "x[_ n] -> [_ n]"), (X,), mesh=mesh)
 
 
 def test_the_assertion_takes_dtensors_as_they_lie(mesh):
