@@ -23,13 +23,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtensor_rules as dr
 from dtensor_rules._compat.simulation import simulated_mesh
-from dtensor_rules.checking import _placing
-from dtensor_rules.checking._sample import Sample
-from dtensor_rules.checking._target import target_of
-from dtensor_rules.checking._trials import Options
-from dtensor_rules.sharding._explanation import describe
-from dtensor_rules.sharding._layouts import layout_of
-from dtensor_rules.sharding._signature import of_op
+from dtensor_rules.checking.oracle._sample import Sample
+from dtensor_rules.checking.simulator import _placing
+from dtensor_rules.checking.simulator._target import target_of
+from dtensor_rules.checking.simulator._trials import Options
+from dtensor_rules.sharding.internals import kernel_and_signature, layout_of
 
 MESH = (2,)
 MAX_ELEMENTS = 5000
@@ -67,7 +65,7 @@ def _single_calls(info: Any, seed: int) -> Iterator[tuple[Any, Sample] | None]:
             calls.seen.clear()
         if len(calls.seen) == 1:
             op, args, kwargs = calls.seen[0]
-            yield op, Sample(of_op(op), args, kwargs)
+            yield op, Sample(kernel_and_signature(op)[1], args, kwargs)
         else:
             yield None
 
@@ -146,14 +144,14 @@ def built_in_splits(case: Case) -> set[str]:
         if all(
             a.placements == b.placements for a, b in zip(needed, schema.args_spec, strict=False)
         ):
-            splits.add(" ".join(describe(layout, MESH) for layout in layouts))
+            splits.add(" ".join(layout.describe(MESH) for layout in layouts))
     return splits
 
 
 def inferred_splits(case: Case, rule: dr.Rule) -> set[str]:
     options = Options(target_of(case.op).with_rule(rule).model, case.sample, ())
     trials = (options.trial(MESH, (choice,)) for choice in options.choices)
-    return {" ".join(describe(at, MESH) for at in trial.layouts) for trial in trials if trial}
+    return {" ".join(at.describe(MESH) for at in trial.layouts) for trial in trials if trial}
 
 
 def _verdict(ours: set[str], theirs: set[str]) -> str:

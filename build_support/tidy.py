@@ -15,6 +15,7 @@ from build_support.units import (
     COMMON_FLAGS,
     GCC_SCHEDULING,
     ROOT,
+    TORCH_FREE,
     Unit,
     list_units,
     system_includes,
@@ -27,7 +28,8 @@ _GCC_ONLY = {"-fopenmp", "-Wno-maybe-uninitialized", *GCC_SCHEDULING}
 _CLANG_ONLY = ["-Wno-deprecated-declarations"]
 # Headers take most of the time, so each of these folders is read as one file. Names must
 # therefore differ between the files of one, anonymous namespaces included.
-_JOINED = ["csrc/ops", "csrc/python", "csrc/dispatch", "csrc/rules", "csrc/kernels/cuda"]
+_JOINED = ["csrc/ops", "csrc/python", "csrc/dispatch", "csrc/runtime", "csrc/kernels/cuda"]
+_JOINED += TORCH_FREE
 
 
 def _units(sources: list[Path]) -> list[Unit]:

@@ -10,6 +10,7 @@ from build_support.target import Torch
 
 ROOT = Path(__file__).resolve().parent.parent
 
+TORCH_FREE = ["csrc/notation", "csrc/plan", "csrc/program", "csrc/clauses"]
 COMMON_FLAGS = ["-std=c++20", "-DNDEBUG", "-Icsrc", "-Idtensor_rules/include"]
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-Wall", "-Wextra"]
 # Neither flag changes a result, and loops with sqrt or a select vectorise only with them.
@@ -61,10 +62,11 @@ def list_units(torch: Torch, toolkit: Toolkit | None) -> list[Unit]:
         glue += ["-DDTENSOR_RULES_WITH_CUDA", *system_includes(*toolkit.include_dirs)]
     python = [*glue, *system_includes(sysconfig.get_path("include"))]
 
-    units = [Unit(source, [*standalone, "-O2"]) for source in _sources("csrc/rules/*.cpp")]
+    engine = _sources(*(f"{folder}/*.cpp" for folder in TORCH_FREE))
+    units = [Unit(source, [*standalone, "-O2"]) for source in engine]
     units += [
         Unit(source, glue, uses_torch=True)
-        for source in _sources("csrc/ops/*.cpp", "csrc/dispatch/*.cpp", "csrc/kernels/*.cpp")
+        for source in _sources("csrc/ops/*.cpp", "csrc/dispatch/*.cpp", "csrc/runtime/*.cpp")
     ]
     units += [Unit(source, python, uses_torch=True) for source in _sources("csrc/python/*.cpp")]
     if toolkit:

@@ -3,7 +3,10 @@
 from dtensor_rules import _C, nn, ops  # noqa: F401  (_C defines the ops)
 from dtensor_rules._compat import backports as _backports
 from dtensor_rules._errors import LoadError, RuleError, RuleViolation, ShardingError
-from dtensor_rules.checking import Coverage, infer, verify
+from dtensor_rules.checking.infer._infer import infer
+from dtensor_rules.checking.job import _job
+from dtensor_rules.checking.verify._coverage import Coverage
+from dtensor_rules.checking.verify._verify import verify
 from dtensor_rules.doctor import (
     Finding,
     diagnose,
@@ -54,3 +57,4 @@ __all__ = [
 ]
 
 _backports.apply()
+_job.install()

@@ -6,12 +6,12 @@
 namespace dtensor_rules::ops {
 
 // Only the bindings know DTensor, so they set this when the package is imported.
-inline bool (*is_divided_dtensor)(const at::Tensor&) = nullptr;
+inline bool (*is_distributed_dtensor)(const at::Tensor&) = nullptr;
 
 // Whether `tensor` is a DTensor with a placement other than Replicate.
-inline bool is_divided(const at::Tensor& tensor) {
-  return tensor.key_set().has(c10::DispatchKey::Python) && is_divided_dtensor != nullptr &&
-         is_divided_dtensor(tensor);
+inline bool is_distributed(const at::Tensor& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::Python) && is_distributed_dtensor != nullptr &&
+         is_distributed_dtensor(tensor);
 }
 
 }  // namespace dtensor_rules::ops

@@ -7,6 +7,8 @@ PYBIND11_MODULE(_C, m) {
   m.attr("with_cuda") = false;
 #endif
   dtensor_rules::bind_rules(m);
+  dtensor_rules::bind_programs(m);
+  dtensor_rules::bind_dtensors(m);
   dtensor_rules::bind_calls(m);
   dtensor_rules::bind_dispatch(m);
 }

@@ -1,21 +1,24 @@
 """Autograd's private corners."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
+from torch._C import _functorch
 
 
-def in_autograd_function() -> bool:
-    """Whether the forward of an autograd.Function is running, which no_grad does not imitate."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+def transforms_are_active() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
-def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the Python frame that serves functorch."""
-    apply: Callable[..., Any] = torch._C._FunctionBase.__dict__["apply"].__get__(None, function)
-    return apply
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 @contextlib.contextmanager

@@ -11,12 +11,16 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec as Spec
 from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
-__all__ = ["Spec", "StridedShard"]
+__all__ = ["AsyncCollectiveTensor", "Spec", "StridedShard"]
 
 
 def local_of(tensor: DTensor) -> torch.Tensor:
     """The shard, with its data in place: a raw kernel cannot wait for a collective."""
     return settled(tensor._local_tensor)
+
+
+def shard_of(tensor: torch.Tensor) -> torch.Tensor:
+    return local_of(tensor) if isinstance(tensor, DTensor) else settled(tensor)
 
 
 def raw_local_of(tensor: DTensor) -> torch.Tensor:
@@ -75,11 +79,15 @@ def allows_plain_tensors() -> bool:
     return torch._C._get_dtensor_allow_implicit_replication()
 
 
-def reduce_foreign(
-    placement: Any, local: torch.Tensor, mesh: DeviceMesh, mesh_dim: int
-) -> torch.Tensor:
+def reduce_foreign(spec: Spec, local: torch.Tensor, mesh_dim: int) -> torch.Tensor:
     """Reduces a Partial that is more than a reduce op, such as an embedding's masked one."""
-    return settled(placement._reduce_value(local, mesh, mesh_dim))
+    placement: Any = spec.placements[mesh_dim]
+    return settled(placement._reduce_value(local, spec.mesh, mesh_dim))
+
+
+def group_names(mesh: DeviceMesh) -> list[str]:
+    """By mesh dim. A rank outside the mesh has none."""
+    return list(getattr(mesh, "_dim_group_names", ()))
 
 
 def version_of(tensor: torch.Tensor) -> int:

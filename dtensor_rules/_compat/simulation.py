@@ -150,3 +150,11 @@ def unseen_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def call_backend(
+    op: OpOverload, device: torch.device, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Calls the op's kernel, so that an active mode sees the ops which that calls."""
+    key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
+    return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)

@@ -1,14 +1,16 @@
 """Living with torch.compile."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["tree_leaves"]
@@ -16,10 +18,17 @@ __all__ = ["tree_leaves"]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _frames = torch._C._dynamo.eval_frame
+TRACED_TYPES = (FakeTensor, FunctionalTensor)
+# Whether the current CUDA stream is capturing a graph. Only a CUDA build of torch can say.
+is_capturing: Callable[[], bool] = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
+
+
+def captures_cuda_graph(device: torch.device) -> bool:
+    return device.type == "cuda" and is_capturing()
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, FakeTensor | FunctionalTensor)
+    return isinstance(tensor, TRACED_TYPES)
 
 
 def _skip_frames(function: Any, below: Any) -> None:
@@ -56,7 +65,26 @@ def forget_compiled_graphs() -> None:
         torch.compiler.reset()
 
 
-def forbids_graph_breaks() -> bool:
-    """Whether Dynamo is tracing right now, with fullgraph=True."""
-    tracer = getattr(sys.modules["torch._dynamo.symbolic_convert"].tls, "current_tx", None)
-    return tracer is not None and bool(tracer.one_graph or tracer.error_on_graph_break)
+@contextlib.contextmanager
+def outside_the_trace() -> Iterator[None]:
+    """Tensors are real again. It stays on this thread, which has this rank's device and stream."""
+    with (
+        unset_fake_temporarily(),
+        _disable_current_modes(),
+        torch._C._DisablePythonDispatcher(),
+        torch._C.DisableTorchFunction(),
+    ):
+        yield
+
+
+def keep_trace_out_of_cache() -> None:
+    """If AOTAutograd is tracing, it will not save this graph to its disk cache.
+
+    It has no call for that, but saves only if its configuration holds a key.
+    """
+    frame: Any = sys._getframe()
+    while (frame := frame.f_back) is not None:
+        if frame.f_globals.get("__name__", "").startswith("torch._functorch."):
+            config = frame.f_locals.get("aot_config")
+            if getattr(config, "cache_info", None) is not None:
+                object.__setattr__(config, "cache_info", None)

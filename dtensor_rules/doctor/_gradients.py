@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from dtensor_rules import _C
 from dtensor_rules._compat.dispatcher import (
     Kernel,
     TorchDispatchMode,
@@ -13,7 +14,6 @@ from dtensor_rules._compat.dispatcher import (
     shares_memory,
 )
 from dtensor_rules.doctor._calls import Call, is_differentiable, tensors_in
-from dtensor_rules.sharding._probe import random_state
 
 Gradients = Sequence[torch.Tensor | None]
 # (call, a gradient for each tensor result, which tensor arguments need one, the results if they
@@ -117,9 +117,9 @@ def recompute_gradients(
             else tensor.detach().requires_grad_(need)
             for tensor, need in zip(call.tensors, needed, strict=True)
         ]
-        before = random_state(call.device) if check_randomness else None
+        before = _C.generator_mark(call.device) if check_randomness else None
         outputs = tensors_in(call.with_tensors(inputs).map(torch.clone, written).run(kernel))
-        if check_randomness and random_state(call.device) != before:
+        if check_randomness and _C.generator_mark(call.device) != before:
             raise RuntimeError(
                 f"{call.schema.name} draws random numbers, so running it again in backward would "
                 f"give the gradient of another result. {advice}"

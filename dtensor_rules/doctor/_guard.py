@@ -139,7 +139,9 @@ class Examiner:
 
     def _on_own_thread(self, question: _Question) -> Verdict:
         # Modes and dispatch keys are per thread, so whoever traces the caller sees nothing.
-        with ThreadPoolExecutor(1) as thread:
+        # So is the current GPU, and a kernel may allocate on that one.
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(gpu,)) as thread:
             return thread.submit(self._examine, question).result()
 
     def _examine(self, question: _Question) -> Verdict:

@@ -116,7 +116,7 @@ def repair(
             additions.replace_schema(overload, schema)
         _install(overload, additions, fake)
         _handles[overload] = Handle(overload, undo)
-        _rules.op_changed(overload, fake)
+        _rules.op_changed(overload, has_fake=fake is not None)
     except BaseException:
         _handles.pop(overload, None)
         additions.remove()

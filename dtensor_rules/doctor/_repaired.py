@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from dtensor_rules._compat import dispatcher
+from dtensor_rules._compat import dispatcher, tracing
 from dtensor_rules._compat.dispatcher import CATCH_ALL, Kernel, KeySet, OpOverload
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.doctor import _rules
@@ -83,6 +83,7 @@ class Repaired:
         self._is_relied_on = True
         dispatcher.keep_whole_in_inductor(self._op)
         if self._fake is not None:
+            tracing.keep_trace_out_of_cache()
             return self._fake(*args, **kwargs)
         call = Call.of(self._op, args, kwargs)
         if not call.schema.returns:

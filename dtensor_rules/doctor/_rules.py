@@ -13,9 +13,15 @@ from dtensor_rules._compat import dispatcher, operators, tracing
 from dtensor_rules._compat.dispatcher import Kernel, OpOverload, pytree
 from dtensor_rules._errors import RuleError
 from dtensor_rules.doctor._calls import map_tensors, tensors_in
-from dtensor_rules.sharding import Explanation, _compile_cache, register, rules, wrap
-from dtensor_rules.sharding._observers import forbid, is_strict, observe
-from dtensor_rules.sharding._registry import callee_of
+from dtensor_rules.sharding.internals import (
+    Explanation,
+    callee_of,
+    note_rule,
+    observe,
+    register,
+    rules,
+    wrap,
+)
 
 # By op: why the rule that an extension wrote beside the schema was refused.
 refused: dict[str, str] = {}
@@ -48,8 +54,8 @@ def replicate_by_default(op: OpOverload) -> None:
 @tracing.hidden_from_dynamo
 def _run_whole(_cls: type, op: OpOverload, _types: Any, args: Any, kwargs: Any) -> Any:
     sharded = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, DTensor)]
-    if is_strict() and not all(p.is_replicate() for t in sharded for p in t.placements):
-        forbid(f"{op.name()} has no rule, so its arguments are gathered")
+    if _C.is_strict() and not all(p.is_replicate() for t in sharded for p in t.placements):
+        _C.forbid(f"{op.name()} has no rule, so its arguments are gathered")
     mesh = sharded[0].device_mesh
     if mesh.get_coordinate() is None and not dispatcher.schema_of(op).returns:
         return None
@@ -57,7 +63,7 @@ def _run_whole(_cls: type, op: OpOverload, _types: Any, args: Any, kwargs: Any) 
     return map_tensors(lambda result: DTensor.from_local(result, mesh), op(*args, **kwargs))
 
 
-def op_changed(op: OpOverload, fake: Kernel | None = None) -> None:
+def op_changed(op: OpOverload, has_fake: bool = False) -> None:
     """Drops the plans and the compiled graphs, those on disk too, that knew the op as it was."""
     schema = dispatcher.schema_of(op)
     if rule_of(op) is not None:
@@ -65,8 +71,8 @@ def op_changed(op: OpOverload, fake: Kernel | None = None) -> None:
         with contextlib.suppress(RuleError):  # the op may be a catch-all again
             register(op, callee.source.given, collective=callee.collective)
     whole = dispatcher.has_kernel(op, dispatcher.ALL_BACKENDS)
-    state = f"{schema} {dispatcher.has_effect(op)} {whole}"
-    _compile_cache.note_rule(f"the registration of {op.name()}", state, fake)
+    state = f"{schema} {dispatcher.has_effect(op)} {whole} {has_fake}"
+    note_rule(f"the registration of {op.name()}", state)
     tracing.forget_compiled_graphs()
 
 

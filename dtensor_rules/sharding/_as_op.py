@@ -1,59 +1,129 @@
-"""Puts a function that Dynamo cannot trace into a graph, as one op.
+"""Puts a kernel that cannot be traced, or that must be seeded, into a graph as one op.
 
-The rule gives the sizes of factors. A trial on made-up tensors gives the rest: dtypes, the sizes of
-`_`, and what is written to. The backward op runs the function again and differentiates that, since
-nothing that a kernel saves would survive Inductor's reuse of buffers.
+A fake function gives the sizes of the results. Without one, the rule gives the sizes of factors,
+and a trial on made-up tensors the rest. The backward op runs the function again and differentiates
+that, since nothing that a kernel saves would survive Inductor's reuse of buffers.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from dtensor_rules import _C
-from dtensor_rules._compat import autograd, symbols
-from dtensor_rules._compat.tracing import tree_leaves
+from dtensor_rules._compat import autograd, dtensor, symbols, tracing
+from dtensor_rules._compat.dispatcher import pytree
 from dtensor_rules._errors import ShardingError
-from dtensor_rules.sharding import _observers, _operands, _probe
-from dtensor_rules.sharding._function import FunctionCallee
-from dtensor_rules.sharding._function_results import map_results
-from dtensor_rules.sharding._operands import Args, Kwargs, Seat
+from dtensor_rules.sharding import _operands
+from dtensor_rules.sharding._callee import Callee
+from dtensor_rules.sharding._checked_rule import UNLISTED
+from dtensor_rules.sharding._operands import Args, Kwargs, Position
+from dtensor_rules.sharding._planned import PlannedCall
+from dtensor_rules.sharding._shard import ShardContext
 
-_ADVICE = "Make it a torch.library.custom_op with a fake kernel, or compile without fullgraph=True."
-
-
-@dataclass
-class _Call:
-    """A call with all but its tensors filled in, and what the trial showed."""
-
-    name: str
-    function: Callable[..., Any]
-    seats: Sequence[Seat]
-    args: Args
-    kwargs: Kwargs
-    autocast: tuple[str, torch.dtype] | None
-    written: list[int] = field(default_factory=list)
-    results: Any = None  # as the function returns them, on the meta device
-
-    def run(self, tensors: Sequence[torch.Tensor]) -> Any:
-        args, kwargs = _operands.replace(self.seats, tensors, self.args, self.kwargs)
-        with torch.autocast(*self.autocast) if self.autocast else contextlib.nullcontext():
-            return self.function(*args, **kwargs)
-
-    def outputs(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The results, then the new values of what it writes to. `tensors` stay as they are."""
-        own = [t.clone() if i in self.written else t for i, t in enumerate(tensors)]
-        return _tensors(self.run(own)) + [own[i] for i in self.written]
-
-
-_calls: dict[str, _Call] = {}
+_ADVICE = "Give wrap a fake= function that says so, or compile without fullgraph=True."
+_Sizes = list[tuple[list[int], torch.dtype]]
 
 
 def _tensors(results: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, torch.Tensor)]
+
+
+def _sizes_of(tensors: Sequence[torch.Tensor]) -> _Sizes:
+    return [(list(tensor.shape), tensor.dtype) for tensor in tensors]
+
+
+@dataclass
+class _Kernel:
+    """A call with all but its tensors filled in. A tensor that is passed twice is listed once."""
+
+    name: str
+    function: Callable[..., Any]
+    fake: Callable[..., Any] | None
+    positions: Sequence[Position]
+    sources: Sequence[int]  # for each position, its tensor
+    args: Args
+    kwargs: Kwargs
+    autocast: tuple[str, torch.dtype] | None
+    records: bool  # autograd is to follow the function
+    compares: bool = False  # it has not said what it writes to
+    labels: dict[int, str] = field(default_factory=dict)
+    written: list[int] = field(default_factory=list)  # the op returns their new values
+    unwatched: list[int] = field(default_factory=list)  # they may change without that
+    without_history: set[int] = field(default_factory=set)  # autograd does not see these writes
+    results: Any = None  # as the function returns them, on the meta device
+    runs: int = 0
+    _fake_sizes: dict[str, _Sizes] = field(default_factory=dict)
+
+    def call(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
+        values = [tensors[source] for source in self.sources]
+        args, kwargs = _operands.replace(self.positions, values, self.args, self.kwargs)
+        with torch.autocast(*self.autocast) if self.autocast else contextlib.nullcontext():
+            return function(*args, **kwargs)
+
+    def run(self, tensors: Sequence[torch.Tensor], seed: torch.Tensor | None) -> Any:
+        device = tensors[0].device
+        if seed is not None:
+            return _C.call_seeded(int(seed), device, lambda: self.call(self.function, tensors))
+        mark = _C.generator_mark(device)
+        results = self.call(self.function, tensors)
+        if _C.generator_mark(device) != mark:
+            raise ShardingError(f"{self.name} drew random numbers. Add '; random' to the rule.")
+        return results
+
+    def outputs(
+        self, tensors: Sequence[torch.Tensor], seed: torch.Tensor | None
+    ) -> list[torch.Tensor]:
+        """The results, then the new values of what it writes to. `tensors` stay as they are."""
+        changing = {*self.written, *self.unwatched}
+        own = [t.clone() if i in changing else t for i, t in enumerate(tensors)]
+        return _tensors(self.run(own, seed)) + [own[i] for i in self.written]
+
+    def keep_form(self, results: Any) -> None:
+        def to_meta(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                shape = [symbols.example(size) or 0 for size in value.shape]
+                return torch.empty(shape, dtype=value.dtype, device="meta")
+            if value is not None and self.fake is None:
+                raise ShardingError(f"{self.name} returned a {type(value).__name__}. {_ADVICE}")
+            return value
+
+        with tracing.outside_the_trace():
+            self.results = pytree.tree_map(to_meta, results)
+
+    def due(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> _Sizes:
+        """What the graph takes the results to be."""
+        if self.fake is None:
+            rest = iter(sizes)
+            return [([next(rest) for _ in t.shape], t.dtype) for t in _tensors(self.results)]
+        key = str(_sizes_of(tensors))
+        if key not in self._fake_sizes:
+            metas = [torch.empty_like(tensor, device="meta") for tensor in tensors]
+            self._fake_sizes = {key: _sizes_of(_tensors(self.call(self.fake, metas)))}
+        return self._fake_sizes[key]
+
+
+_kernels: dict[str, _Kernel] = {}
+
+
+class _Writes:
+    """Tells which of some tensors have been written to since it was made."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], compares: bool) -> None:
+        self._tensors = tensors
+        self._versions = list(map(dtensor.version_of, tensors))
+        self._snapshots = list(map(_C.Snapshot, tensors)) if compares else []
+
+    def found(self) -> list[int]:
+        return [
+            i
+            for i, tensor in enumerate(self._tensors)
+            if dtensor.version_of(tensor) != self._versions[i]
+            or (self._snapshots and self._snapshots[i].differs())
+        ]
 
 
 def _unshared(
@@ -71,37 +141,65 @@ def _unshared(
     return made
 
 
-def _shapes(call: _Call, sizes: Sequence[int]) -> Iterator[tuple[list[int], torch.dtype]]:
-    rest = iter(sizes)
-    for result in _tensors(call.results):
-        yield [next(rest) for _ in result.shape], result.dtype
-
-
 @torch.library.custom_op("dtensor_rules_wrap::forward", mutates_args=())
-def _forward(key: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
-    call = _calls[key]
-    outputs = call.outputs(tensors)
-    found = [(list(t.shape), t.dtype) for t in outputs[: len(outputs) - len(call.written)]]
-    if found != (due := list(_shapes(call, sizes))):
-        raise ShardingError(f"{call.name} returned {found}, but was compiled for {due}. {_ADVICE}")
+def _forward(
+    key: str, tensors: list[torch.Tensor], seed: torch.Tensor | None, sizes: list[int]
+) -> list[torch.Tensor]:
+    kernel = _kernels[key]
+    due = kernel.runs & (kernel.runs + 1) == 0 and not tracing.captures_cuda_graph(
+        tensors[0].device
+    )
+    with autograd.recording_inside_an_op(), torch.set_grad_enabled(kernel.records):
+        tensors = [tensor.detach() for tensor in tensors]
+        writes = _Writes(tensors, kernel.compares and due)
+        outputs = kernel.outputs(tensors, seed)
+    if written := writes.found():
+        name = kernel.labels[written[0]]
+        raise ShardingError(
+            f"{kernel.name} wrote to {name}, which a compiled graph cannot know. "
+            f"Say so: wrap(..., mutates=[{name!r}])."
+        )
+    if kernel.records and any(output.requires_grad for output in outputs):
+        raise ShardingError(
+            f"{kernel.name} uses a tensor that needs a gradient and is not an argument, so it would "
+            "get none. Pass the tensor as an argument."
+        )
+    found = _sizes_of(outputs[: len(outputs) - len(kernel.written)])
+    if found != (sized := kernel.due(tensors, sizes)):
+        raise ShardingError(
+            f"{kernel.name} returned {found}, but was compiled for {sized}. {_ADVICE}"
+        )
+    kernel.runs += 1
     return _unshared(outputs, tensors)
 
 
 @_forward.register_fake
-def _(key: str, tensors: list[torch.Tensor], sizes: list[int]) -> list[torch.Tensor]:
-    call = _calls[key]
-    results = [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in _shapes(call, sizes)]
-    return results + [tensors[i].new_empty(tensors[i].shape) for i in call.written]
+def _(
+    key: str, tensors: list[torch.Tensor], seed: torch.Tensor | None, sizes: list[int]
+) -> list[torch.Tensor]:
+    kernel = _kernels[key]
+    if kernel.fake is None:
+        sized = kernel.due(tensors, sizes)
+    else:
+        kernel.keep_form(results := kernel.call(kernel.fake, tensors))
+        sized = _sizes_of(_tensors(results))
+    sized += _sizes_of([tensors[i] for i in kernel.written])
+    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in sized]
 
 
 @torch.library.custom_op("dtensor_rules_wrap::backward", mutates_args=())
 def _backward(
-    key: str, tensors: list[torch.Tensor], gradients: list[torch.Tensor], wanted: list[int]
+    key: str,
+    tensors: list[torch.Tensor],
+    seed: torch.Tensor | None,
+    gradients: list[torch.Tensor],
+    wanted: list[int],
 ) -> list[torch.Tensor]:
     with autograd.recording_inside_an_op():
         leaves = [t.detach().requires_grad_(i in wanted) for i, t in enumerate(tensors)]
-        pairs = zip(_calls[key].outputs(leaves), gradients, strict=True)
-        outputs, seeds = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+        pairs = zip(_kernels[key].outputs(leaves, seed), gradients, strict=True)
+        live = [pair for pair in pairs if pair[0].requires_grad]
+        outputs, seeds = [output for output, _ in live], [gradient for _, gradient in live]
         inputs = [leaves[i] for i in wanted]
         found = torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True)
     return _unshared(found, [*tensors, *gradients])
@@ -109,124 +207,155 @@ def _backward(
 
 @_backward.register_fake
 def _(
-    key: str, tensors: list[torch.Tensor], gradients: list[torch.Tensor], wanted: list[int]
+    key: str,
+    tensors: list[torch.Tensor],
+    seed: torch.Tensor | None,
+    gradients: list[torch.Tensor],
+    wanted: list[int],
 ) -> list[torch.Tensor]:
     return [tensors[i].new_empty(tensors[i].shape) for i in wanted]
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, key: str, sizes: list[int], *tensors: torch.Tensor) -> Any:
+    def forward(
+        ctx: Any, key: str, sizes: list[int], seed: torch.Tensor | None, *tensors: torch.Tensor
+    ) -> Any:
         ctx.key = key
-        ctx.save_for_backward(*tensors)
-        return tuple(_forward(key, list(tensors), sizes))
+        ctx.save_for_backward(seed, *tensors)
+        return tuple(_forward(key, list(tensors), seed, sizes))
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        tensors = list(ctx.saved_tensors)
-        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed]
-        found = dict(zip(wanted, _backward(ctx.key, tensors, list(gradients), wanted), strict=True))
-        return None, None, *map(found.get, range(len(tensors)))
+        seed, *tensors = ctx.saved_tensors
+        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[3:]) if needed]
+        found = _backward(ctx.key, tensors, seed, list(gradients), wanted)
+        return (
+            None,
+            None,
+            None,
+            *map(dict(zip(wanted, found, strict=True)).get, range(len(tensors))),
+        )
 
 
-def _try_out(call: _Call, route: Any, facts: Sequence[Any]) -> None:
+def _try_out(kernel: _Kernel, facts: Sequence[Any], seeded: bool) -> None:
     generator = torch.Generator().manual_seed(0)
     tensors = []
     for shape, dtype, device, needs_grad in facts:
         # Zero is a valid index, and other floats make a write show.
-        values = torch.rand(shape, generator=generator) + 0.5
+        values = torch.rand(shape, generator=generator, device="cpu") + 0.5
         values = values if dtype.is_floating_point or dtype.is_complex else values * 0
         tensors.append(values.to(device, dtype).requires_grad_(needs_grad).clone())
-    snapshot = _probe.Snapshot(tensors)
-    state = _probe.random_state(tensors[0].device)
-    results = call.run(tensors)
-    if _probe.random_state(tensors[0].device) != state:
-        raise ShardingError(f"{call.name} draws random numbers, so it cannot run twice. {_ADVICE}")
-
-    def to_meta(value: Any, *_: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return torch.empty_like(value, device="meta").requires_grad_(value.requires_grad)
-        if value is not None:
-            raise ShardingError(f"{call.name} returned a {type(value).__name__}. {_ADVICE}")
-        return None
-
-    call.results = map_results(route, results, to_meta)
-    returns_nothing = not route.rule.combines
-    call.written = [
-        i
-        for i, operand in enumerate(route.operands)
-        if operand.mutated or snapshot.differs(i) or (returns_nothing and not facts[i][3])
-    ]
+    histories = [tensor.grad_fn for tensor in tensors]
+    writes = _Writes(tensors, kernel.compares)
+    kernel.keep_form(kernel.run(tensors, torch.tensor(0, device="cpu") if seeded else None))
+    kernel.written = sorted({*kernel.written, *writes.found()} - {*kernel.unwatched})
+    kernel.without_history.update(i for i, t in enumerate(tensors) if t.grad_fn is histories[i])
 
 
-def _key_of_call(
-    token: str, function: Callable[..., Any], route: Any, shards: Any, args: Args, kwargs: Kwargs
-) -> str:
-    blanks: list[Any] = [None] * len(shards)
-    args, kwargs = symbols.pinned(route.local_arguments(blanks, args, kwargs))
-    device = shards[0].device.type
-    enabled = torch.is_autocast_enabled(device)
-    autocast = (device, torch.get_autocast_dtype(device)) if enabled else None
-    facts = [
-        (tuple(map(symbols.example, shard.shape)), shard.dtype, shard.device, shard.requires_grad)
-        for shard in shards
-    ]
-    key = repr((token, args, kwargs, autocast, facts))
-    if key not in _calls:
-        call = _Call(route.name, function, route.seats, args, kwargs, autocast)
-        with ThreadPoolExecutor(1) as outside_the_trace:
-            outside_the_trace.submit(_try_out, call, route, facts).result()
-        _calls[key] = call
-    return key
-
-
-def _sizes(call: _Call, route: Any, shards: Sequence[torch.Tensor]) -> list[int]:
+def _sizes(kernel: _Kernel, planned: PlannedCall, shards: Sequence[torch.Tensor]) -> list[int]:
     """Sizes of factors stay symbolic. The trial holds only for these values of all others."""
-    ranks, plan = route.ranks, route.plan
-    factors = [share.size for share in plan.shares(ranks.coordinate)]
+    mesh, plan = planned.mesh, planned.plan
+    factors = [share.size for share in plan.shares(mesh.coordinate)]
     symbols.pin_all_but([size for shard in shards for size in shard.shape], factors)
     sizes: list[int] = []
 
-    def visit(value: Any, index: int | None, element: int) -> None:
+    def visit(value: Any, index: int, element: int) -> None:
         if value is None:
             return
-        planned: Sequence[int] = value.shape
-        if index is not None:
-            place = plan.result(index, element, None, ranks.coordinate)
-            local = _C.local_shape(place.shape, place.layout, ranks.shape, ranks.coordinate)
-            planned = local if len(local) == value.ndim else planned
-        for size, tried in zip(planned, value.shape, strict=True):
+        shape: Sequence[int] = value.shape
+        if index != UNLISTED:
+            place = plan.result(index, element, None, mesh.coordinate)
+            local = _C.local_shape(place.shape, place.layout, mesh.shape, mesh.coordinate)
+            shape = local if len(local) == value.ndim else shape
+        for size, tried in zip(shape, value.shape, strict=True):
             if symbols.example(size) != tried:  # a `_` is part of it
                 symbols.pinned(size)
                 size = tried
             sizes.append(size)
 
-    map_results(route, call.results, visit)
+    planned.prepared.map_results(kernel.results, visit)
     return sizes
 
 
-def call_as_op(token: str, callee: FunctionCallee, args: Args, kwargs: Kwargs) -> Any:
-    route: Any = callee.route(args, kwargs)
-    _observers.announce_call(route)
-    tensors = route.tensors(args, kwargs)
-    shards = callee.enter(route, tensors)
-    key = _key_of_call(token, callee.kernel, route, shards, args, kwargs)
-    call = _calls[key]
-    undeclared = {route.operands[i].name for i in call.written} - callee.mutated
-    if undeclared and route.rule.combines:
-        callee.mutated.update(undeclared)
-        callee.calls.clear()
-        return call_as_op(token, callee, args, kwargs)
+def _note_writes(
+    kernel: _Kernel, callee: Callee, planned: PlannedCall, given: Sequence[torch.Tensor]
+) -> None:
+    rule, facts = planned.rule, callee.facts
+    exempt = rule.named("const") | rule.named("scratch")
+    # A function with no result writes somewhere, and a trial may not show where.
+    writable = set() if rule.combines or facts.declares_writes else set(planned.program.writable)
+    written, unwatched = set(), set()
+    for i, (operand, source) in enumerate(zip(planned.operands, kernel.sources, strict=True)):
+        kernel.labels.setdefault(source, operand.name)
+        if operand.name in exempt:
+            unwatched.add(source)
+        elif operand.name in facts.mutated or (
+            i in writable and not operand.derives_gradient and 0 not in given[i].stride()
+        ):
+            written.add(source)
+        if operand.derives_gradient and given[i].is_leaf:
+            kernel.without_history.add(source)
+    kernel.written, kernel.unwatched = sorted(written), sorted(unwatched - written)
+
+
+def execute(
+    callee: Callee,
+    planned: PlannedCall,
+    args: Args,
+    kwargs: Kwargs,
+    token: str,
+    fake: Callable[..., Any] | None,
+) -> Any:
+    """Runs a traced call, with an op in the place of its kernel. `token` names the kernel."""
+    function, shares = callee.kernel, []
+    if planned.program.runs_collective:
+        if any(operand.derives_gradient for operand in planned.operands):
+            raise ShardingError(
+                f"{callee.name}: a collective function that draws random numbers and needs a "
+                "gradient cannot be part of a graph. Compile without fullgraph=True."
+            )
+        assert callee.collective is not None
+        shares = symbols.pinned(planned.shares())
+        shard = ShardContext(callee.name, shares, _C.Peers(planned.mesh))
+        function = functools.partial(callee.collective, shard)
+    invocation = callee.calls.start(planned.prepared, tuple(args), dict(kwargs))
+    invocation.run_to_kernel()
+    arguments = invocation.arguments()
+    positions, _, found = zip(*_operands.find(*arguments, torch.Tensor), strict=True)
+    numbers: dict[int, int] = {}
+    sources = [numbers.setdefault(id(tensor), len(numbers)) for tensor in found]
+    shards = list({id(tensor): tensor for tensor in found}.values())
+    constants = symbols.pinned(_operands.replace(positions, [None] * len(found), *arguments))
+    device = shards[0].device.type
+    enabled = torch.is_autocast_enabled(device)
+    autocast = (device, torch.get_autocast_dtype(device)) if enabled else None
+    is_op = callee.facts.is_op
+    records = not is_op and torch.is_grad_enabled()
+    kernel = _Kernel(callee.name, function, fake, positions, sources, *constants, autocast, records)
+    kernel.compares = not callee.facts.declares_writes
+    _note_writes(kernel, callee, planned, planned.tensors(args, kwargs))
+    facts = [
+        (tuple(map(symbols.example, s.shape)), s.dtype, s.device, records and s.requires_grad)
+        for s in shards
+    ]
+    writes = kernel.written, kernel.unwatched, sorted(kernel.without_history)
+    key = repr((token, constants, sources, autocast, records, facts, writes, shares))
+    if fake is None and key not in _kernels:
+        with tracing.outside_the_trace():
+            _try_out(kernel, facts, planned.program.reseeds)
+    kernel = _kernels[key] = _kernels.get(key, kernel) if fake is None else kernel
+
+    sizes = _sizes(kernel, planned, shards) if fake is None else []
     # The function gets the old values again in backward, so the node must not see the write.
-    inputs = [shard.clone() if i in call.written else shard for i, shard in enumerate(shards)]
-    outputs = list(_Node.apply(key, _sizes(call, route, shards), *inputs))
-
-    def fill(value: Any, *_: Any) -> Any:
-        if value is None:
-            return None
-        return outputs.pop(0) if value.requires_grad else outputs.pop(0).detach()
-
-    results = map_results(route, call.results, fill)
-    for i, new in zip(call.written, outputs, strict=True):
-        shards[i].copy_(new if shards[i].requires_grad else new.detach())
-    return callee.leave(route, tensors, shards, results, call.written)
+    inputs = [shard.clone() if i in kernel.written else shard for i, shard in enumerate(shards)]
+    if is_op:
+        outputs = _forward(key, inputs, invocation.seed, sizes)
+    else:
+        outputs = list(_Node.apply(key, sizes, invocation.seed, *inputs))
+    results = pytree.tree_map_only(torch.Tensor, lambda _: outputs.pop(0), kernel.results)
+    for i, new in zip(kernel.written, outputs, strict=True):
+        with torch.set_grad_enabled(records and i not in kernel.without_history):
+            shards[i].copy_(new)
+    invocation.run_to_kernel()
+    return invocation.finish(results)

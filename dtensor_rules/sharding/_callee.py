@@ -1,51 +1,38 @@
-"""An op or a function together with its rule. C++ keeps its routes, and calls back for the rest."""
+"""An op or a function together with its rule. C++ keeps its programs, and asks here for new ones."""
 
-import warnings
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch.distributed.tensor import DTensor
 
 from dtensor_rules import _C
-from dtensor_rules._compat.tracing import hidden_from_dynamo, tree_leaves
+from dtensor_rules._compat.tracing import hidden_from_dynamo
 from dtensor_rules._errors import RuleError, ShardingError
-from dtensor_rules.sharding import _compile_cache, _observers, _probe
-from dtensor_rules.sharding._checked_rule import RuleSource, keyed_by
+from dtensor_rules.sharding import _compile_cache, _observers
+from dtensor_rules.sharding._checked_rule import RuleSource
 from dtensor_rules.sharding._explanation import Explanation
-from dtensor_rules.sharding._operands import Args, Kwargs, by_key
-from dtensor_rules.sharding._route import Route, Shards
+from dtensor_rules.sharding._operands import Args, KernelFacts, Kwargs, by_key
+from dtensor_rules.sharding._planned import PlannedCall
 from dtensor_rules.sharding._rule import RuleLike
 from dtensor_rules.sharding._shard import ShardContext
 from dtensor_rules.sharding._signature import REQUIRED, Parameter, Signature
 
 Collective = Callable[..., Any]
-_CONTAINERS = (list, tuple, dict)
-
-
-def _just_execute(callee: "Callee", route: Route, args: Args, kwargs: Kwargs) -> Any:
-    return callee.execute_new(route, args, kwargs)
-
-
-_first_use: Callable[["Callee", Route, Args, Kwargs], Any] = _just_execute
-
-
-def set_first_use(execute: Callable[["Callee", Route, Args, Kwargs], Any]) -> None:
-    """`execute` runs the first call along each route, in place of `execute_new`."""
-    global _first_use
-    _first_use = execute
+FirstUse = Callable[["Callee", PlannedCall, Args, Kwargs], Any]
 
 
 class Callee:
-    """Subclasses supply `execute` and `finish_direct`."""
+    """Subclasses supply `execute_outside`."""
 
-    above_autograd = False
-    route_type: Callable[..., Route] = Route
+    # Runs the first call of each program, in place of `execute`.
+    first_use: FirstUse | None = None
 
     def __init__(
         self,
         kernel: Callable[..., Any],
         signature: Signature,
+        facts: KernelFacts,
         rule: RuleLike,
         collective: Collective | None,
     ) -> None:
@@ -57,12 +44,11 @@ class Callee:
         self.kernel = kernel
         self.signature = signature
         self.name = signature.name
+        self.facts = facts
         self.source = RuleSource(rule, signature, collective is not None)
         self.collective = collective
-        self.mutated = {p.name for p in signature.parameters.values() if p.mutated}
-        self.whole_because = ""
-        self._may_be_random = True
-        self.calls = _C.Calls(self.above_autograd)
+        self.forced_choices: Sequence[str] = ()
+        self.calls = _C.Calls(not facts.is_op)
         self._keyed: dict[str, int | None] = {}
         self._key_by(self.source.keyed)
 
@@ -80,28 +66,25 @@ class Callee:
         found = False
         for key, value in by_key(args, kwargs):
             for item in value if isinstance(value, list | tuple) else (value,):
-                found = found or isinstance(item, DTensor)
-                if isinstance(item, _CONTAINERS) and any(
-                    isinstance(leaf, DTensor) for leaf in tree_leaves(item)
-                ):
+                if isinstance(item, DTensor):
+                    found = True
+                elif _C.hides_dtensor(item):
+                    what = "nested list" if isinstance(item, list | tuple) else type(item).__name__
                     raise ShardingError(
-                        f"{self.name}: {self.signature.name_of(key)} holds DTensors in a dict or a "
-                        "nested list. Pass them as arguments, or in a flat list."
+                        f"{self.name}: {self.signature.name_of(key)} holds DTensors in a {what}, "
+                        "where a rule cannot name them. Pass them as arguments, or in a flat list."
                     )
         return found
 
-    def route(self, args: Args, kwargs: Kwargs) -> Route:
+    def plan(self, args: Args, kwargs: Kwargs) -> PlannedCall:
         rule = self.source.for_call(args, kwargs)
         picked = callable(self.source.given)
         if picked:
-            self._key_by(keyed_by(rule))
-        gradients = self.above_autograd and torch.is_grad_enabled()
-        route = self.route_type(
-            self.signature, rule, args, kwargs, self.mutated, gradients, self.whole_because
-        )
-        if route.traced:
+            self._key_by(rule.keyed)
+        planned = PlannedCall(self.signature, rule, self.facts, args, kwargs, self.forced_choices)
+        if planned.traced:
             _compile_cache.note_trace(f"{self.name}: {rule.rule}" if picked else None)
-        return route
+        return planned
 
     def explain(self, args: Args, kwargs: Kwargs) -> Explanation:
         if not self.takes_dtensors(args, kwargs):
@@ -116,63 +99,39 @@ class Callee:
                     f"{self.name}: the argument {parameter.name} is missing. "
                     "Pass all the arguments of the call, as in explain(op, (x, w))."
                 )
-        return self.route(args, kwargs).explain()
+        return self.plan(args, kwargs).explain()
 
     @hidden_from_dynamo
-    def run_new(self, args: Args, kwargs: Kwargs) -> tuple[Route | None, Any]:
-        """The route that C++ may keep for calls like this one, and the results."""
+    def run_new(self, args: Args, kwargs: Kwargs) -> tuple[PlannedCall | None, Any]:
+        """What C++ may keep for calls like this one, and the results."""
         if not self.takes_dtensors(args, kwargs):
             return None, self.kernel(*args, **kwargs)
-        route = self.route(args, kwargs)
-        _observers.announce_plan(route)
-        _observers.announce_call(route)
-        if route.traced:
-            return None, _first_use(self, route, args, kwargs)
-        if self._may_be_random and route.ranks.mesh.size() > 1:
-            return route, self._watch_for_randomness(route, args, kwargs)
-        return route, _first_use(self, route, args, kwargs)
-
-    def _watch_for_randomness(self, route: Route, args: Args, kwargs: Kwargs) -> Any:
-        self._may_be_random = False
-        device = route.tensors(args, kwargs)[0].device
-        before = _probe.random_state(device)
-        results = _first_use(self, route, args, kwargs)
-        # Not an error: a rank with an empty shard may draw nothing, and would go on alone.
-        if _probe.random_state(device) != before:
-            warnings.warn(
-                f"{self.name} drew random numbers, so it does not match one process: equal seeds "
-                "repeat values in every shard, and unequal seeds make replicas differ. Draw them "
-                "as a DTensor, and pass that as an argument.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        return results
+        planned = self.plan(args, kwargs)
+        _observers.announce_new(planned)
+        if not planned.mesh.inside:
+            return None, self.execute_outside(planned, args, kwargs)
+        first_use = Callee.first_use or type(self).execute
+        return planned, first_use(self, planned, args, kwargs)
 
     @hidden_from_dynamo
-    def run(self, route: Route, args: Args, kwargs: Kwargs) -> Any:
-        if route.traced != route.is_traced(args, kwargs):
-            return self.run_new(args, kwargs)[1]
-        _observers.announce_call(route)
-        return self.execute(route, args, kwargs)
+    def announce(self, planned: PlannedCall) -> None:
+        _observers.announce(planned)
 
-    def invoke(
-        self, route: Route, shards: Shards, args: Args, kwargs: Kwargs
-    ) -> tuple[Any, ShardContext | None]:
-        local_args, local_kwargs = route.local_arguments(shards, args, kwargs)
-        if not route.runs_collective:
-            return self.kernel(*local_args, **local_kwargs), None
+    @hidden_from_dynamo
+    def bind_collective(self, planned: PlannedCall, peers: _C.Peers) -> Callable[..., Any]:
+        """What runs in place of the kernel."""
         assert self.collective is not None
-        shard = ShardContext(self.name, route.ranks, route.shares, self.above_autograd)
-        return self.collective(shard, *local_args, **local_kwargs), shard
+        shard = ShardContext(self.name, planned.shares(), peers)
+        return functools.partial(_run_collective, self.collective, shard)
 
-    def execute_new(self, route: Route, args: Args, kwargs: Kwargs) -> Any:
-        return self.execute(route, args, kwargs)
+    def execute(self, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
+        return self.calls.execute(self, self.kernel, planned, tuple(args), dict(kwargs))
 
-    def execute(self, route: Route, args: Args, kwargs: Kwargs) -> Any:
+    def execute_outside(self, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
+        """The results on a rank outside the mesh."""
         raise NotImplementedError
 
-    def finish_direct(
-        self, route: Route, args: Args, kwargs: Kwargs, results: Any, written: list[int]
-    ) -> Any:
-        """Wraps what the kernel returned to C++. It has `written` to these operands."""
-        raise NotImplementedError
+
+@hidden_from_dynamo
+def _run_collective(collective: Collective, /, *args: Any, **kwargs: Any) -> Any:
+    return collective(*args, **kwargs)

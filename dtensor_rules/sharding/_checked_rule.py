@@ -15,17 +15,20 @@ from dtensor_rules._schema import suggest
 from dtensor_rules.sharding._rule import Rule, RuleFunction, parsed
 from dtensor_rules.sharding._signature import Parameter, Signature
 
-_TENSOR_ROLES = ("operand", "plain", "once", "linear")
+UNLISTED = -1  # in the place of an index among the rule's results
 _SYMBOL = re.compile(r"\b[su][0-9]+\b")
 _RESULT_KINDS = {"tensors": _C.ResultKind.list}
 
 
 @dataclass(frozen=True)
 class IntArgument:
-    role: str  # "index", "size" or "offset"
-    name: str  # in the rule
+    """An int that the rule names, or an element of a list of ints."""
+
+    label: str  # in the rule
     parameter: Parameter
-    factor: str
+    element: int | None = None
+    factor: str = ""  # none after an @
+    keyed: bool = True  # the plan depends on its value
 
 
 class CheckedRule:
@@ -39,44 +42,82 @@ class CheckedRule:
             self.parsed.require_known_sizes()
         except RuleError as error:
             raise RuleError(f"{signature.name}: {error}") from None
-        self.names: dict[str, str] = {}  # the rule's name for each parameter that it mentions
-        self.roles: dict[str, list[Parameter]] = {role: [] for role in _TENSOR_ROLES}
+        self.parameters: dict[str, Parameter] = {}  # by the rule's name for each
+        self.names: dict[str, str] = {}  # the other way round
         self.integers: list[IntArgument] = []
-        for role, name, at, factor in self.parsed.mentions:
-            self._take_mention(role, name, at, factor)
-        self.plain = {parameter.name for parameter in self.roles["plain"]}
-        self.rewritten = [argument for argument in self.integers if argument.role != "index"]
+        self._mentions = self.parsed.mentions
+        patterns = self.parsed.operands, self.parsed.results
+        self.operands = [self._take_tensor(name, at) for name, at, _ in patterns[0]]
+        for _, name, at in (dim for side in patterns for *_, dims in side for dim in dims):
+            if name:
+                self.integers.append(IntArgument(name, self._take_int(name, at, "@", None)))
+        for mention in self._mentions:
+            self._take_mention(mention)
+        self.rewritten = [argument for argument in self.integers if argument.factor]
+        self.keyed = [argument.parameter for argument in self.integers if argument.keyed]
+        self.zipped = self.has("zip")
 
-        self.combines = [combine for combine, _ in self.parsed.results]
+        self.combines = [combine for combine, *_ in patterns[1]]
         self.result_kinds = [_C.ResultKind.unknown] * len(self.combines)
-        self.result_indices: list[int | None] = []  # the rule's result for each of an op's
+        # For each of an op's results: the rule's, if it holds tensors, and whether it is a list.
+        self.returns: list[tuple[int, bool]] = []
         self.whole_because = ""
         if signature.returns is not None:
             self._match_returns()
         self._check_collective(has_collective)
 
+    def has(self, clause: str) -> bool:
+        return clause in self.parsed.clauses
+
+    def named(self, clause: str) -> set[str]:
+        """The factors that a clause names, or the arguments as the signature names them."""
+        return {
+            mention.name if mention.role == _C.Role.factor else self.parameters[mention.name].name
+            for mention in self._mentions
+            if mention.clause == clause
+        }
+
     def _fail(self, at: int, problem: str, fix: str) -> NoReturn:
         raise RuleError(f"{self._signature.name}: {self.parsed.point_at(at, problem, fix)}")
 
-    def _take_mention(self, role: str, name: str, at: int, factor: str) -> None:
+    def _take(self, name: str, at: int) -> Parameter:
         parameter = self._signature.find(name)
         if parameter is None:
             self._fail(at, f"there is no argument {name}", _name_one(name, self._signature))
         if self.names.setdefault(parameter.name, name) != name:
             other = self.names[parameter.name]
             self._fail(at, f"{name} and {other} are the same argument", "Use one name for it.")
-        found = f"{name} is of type {parameter.type_text}"
-        if role in _TENSOR_ROLES:
-            if parameter.kind not in ("tensor", "tensors", "unknown"):
-                fix = "Leave it out. If it changes the rule, pass a function that returns the rule."
-                self._fail(at, f"{found}, not a tensor", fix)
-            self.roles[role].append(parameter)
-        elif parameter.kind in ("int", "unknown"):
-            self.integers.append(IntArgument(role, name, parameter, factor))
-        else:
-            use = "@" if role == "index" else role
+        self.parameters[name] = parameter
+        return parameter
+
+    def _take_tensor(self, name: str, at: int) -> Parameter:
+        parameter = self._take(name, at)
+        if parameter.kind not in ("tensor", "tensors", "unknown"):
+            fix = "Leave it out. If it changes the rule, pass a function that returns the rule."
+            self._fail(at, f"{name} is of type {parameter.type_text}, not a tensor", fix)
+        return parameter
+
+    def _take_int(self, name: str, at: int, use: str, element: int | None) -> Parameter:
+        parameter = self._take(name, at)
+        if parameter.kind not in ("int" if element is None else "ints", "unknown"):
+            needed = (
+                f"{use} needs an int" if element is None else f"[{element}] needs a list of ints"
+            )
             fix = "Name an int argument, or pass a function that returns the rule."
-            self._fail(at, f"{found}, but {use} needs an int", fix)
+            if parameter.kind == "ints" and use != "@":
+                fix = f"Name one of its elements, as in {name}[0]."
+            self._fail(at, f"{name} is of type {parameter.type_text}, but {needed}", fix)
+        return parameter
+
+    def _take_mention(self, mention: _C.Mention) -> None:
+        if mention.role in (_C.Role.operand, _C.Role.tensor):
+            self._take_tensor(mention.name, mention.at)
+        elif mention.role != _C.Role.factor:
+            element, keyed = mention.element, mention.role == _C.Role.size
+            parameter = self._take_int(mention.name, mention.at, mention.clause, element)
+            self.integers.append(
+                IntArgument(mention.label, parameter, element, mention.factor, keyed)
+            )
 
     def _match_returns(self) -> None:
         """The rule lists either all that the op returns, or just the tensors."""
@@ -85,7 +126,7 @@ class CheckedRule:
         if len(self.combines) != len(returns):
             listed = [i for i in listed if returns[i].kind in ("tensor", "tensors")]
         if len(self.combines) != len(listed):
-            starts = [at for _, at in self.parsed.results]
+            starts = [at for _, at, _ in self.parsed.results]
             self._fail(
                 starts[len(returns)] if len(starts) > len(returns) else self.parsed.length,
                 f"the op returns {_results(len(returns))}, but the rule has {len(starts)}",
@@ -95,30 +136,20 @@ class CheckedRule:
             _RESULT_KINDS.get(returns[i].kind, _C.ResultKind.tensor) for i in listed
         ]
         for i, result in enumerate(returns):
-            index = listed.index(i) if i in listed else None
-            self.result_indices.append(index)
-            if result.kind not in ("tensor", "tensors") and not self.is_same(index):
-                self.whole_because = not_a_tensor(i)
-
-    def is_same(self, index: int | None) -> bool:
-        return index is not None and self.combines[index] == "same"
+            index = listed.index(i) if i in listed else UNLISTED
+            holds_tensors = result.kind in ("tensor", "tensors")
+            self.returns.append((index if holds_tensors else UNLISTED, result.kind == "tensors"))
+            if not holds_tensors and (index == UNLISTED or self.combines[index] != "same"):
+                self.whole_because = f"result {i} is not a tensor and may depend on the shard"
 
     def _check_collective(self, has_collective: bool) -> None:
-        factors = self.parsed.collective
-        if factors and not has_collective:
-            name, at = factors[0]
-            self._fail(
-                at,
-                f"no function is given for when {name} is split",
-                "Pass collective=fn, where fn(shard, *args) returns the finished results.",
-            )
-
-    def name_for(self, parameter: str) -> str:
-        return self.names.get(parameter, parameter)
-
-
-def not_a_tensor(index: int) -> str:
-    return f"result {index} is not a tensor and may depend on the shard"
+        for mention in self._mentions:
+            if mention.clause == "collective" and not has_collective:
+                self._fail(
+                    mention.at,
+                    f"no function is given for when {mention.name} is split",
+                    "Pass collective=fn, where fn(shard, *args) returns the finished results.",
+                )
 
 
 def _results(count: int) -> str:
@@ -180,8 +211,8 @@ class RuleSource:
         else:
             self._fixed = CheckedRule(rule, signature, has_collective)
             self.given = self._fixed.rule
-            self.keyed = keyed_by(self._fixed)
-            if has_collective and not self._fixed.parsed.collective:
+            self.keyed = self._fixed.keyed
+            if has_collective and not self._fixed.has("collective"):
                 raise RuleError(
                     f"{signature.name}: collective= is given, but the rule never calls for it. "
                     "End the rule with '; collective v', where v is the factor that it handles."
@@ -234,8 +265,3 @@ class RuleSource:
         }
         leading = [values.pop(w.name) for w, _ in self._picks if w.kind is w.POSITIONAL_ONLY]
         return self.given(*leading, **values)
-
-
-def keyed_by(rule: CheckedRule) -> list[Parameter]:
-    """The arguments, other than tensors, whose values a plan depends on."""
-    return [argument.parameter for argument in rule.integers if argument.role != "offset"]

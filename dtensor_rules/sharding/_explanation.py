@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from dtensor_rules import _C
 from dtensor_rules._compat.symbols import example
-from dtensor_rules.sharding._moves import FREE
-from dtensor_rules.sharding._operands import NOT_IN_LIST, Operand
+from dtensor_rules.sharding._operands import Operand
 from dtensor_rules.sharding._rule import Rule, parsed
 
 
@@ -20,17 +19,6 @@ class Step:
     mesh_dim: str
     bytes: int
     why: str
-
-
-def describe(layout: _C.Layout, mesh_shape: Sequence[int]) -> str:
-    """The placements, spelled as the command line takes them."""
-    words = [
-        "R" if pending == _C.Pending.none else f"P({pending.name})"
-        for pending in map(layout.pending, range(len(mesh_shape)))
-    ]
-    for cut in _C.in_mesh_order(layout.cuts, mesh_shape) or layout.cuts:
-        words[cut.mesh_dim] = f"S{cut.dim}" + (f"/{cut.pieces}" if cut.pieces > 1 else "")
-    return ",".join(words)
 
 
 def _size_text(count: int) -> str:
@@ -63,40 +51,28 @@ class Explanation:
         name: str,
         rule: Rule,
         plan: _C.Plan,
+        program: _C.Program,
         operands: Sequence[Operand],
         mesh_shape: Sequence[int],
         mesh_names: Sequence[str],
     ) -> None:
         self.name = name
         self.rule = rule
-        self.runs_collective = plan.runs_collective
+        self.runs_collective = program.runs_collective
         self._plan = plan
+        self._program = program
         self._operands = operands
         self._mesh_shape = mesh_shape
         self._mesh_names = mesh_names
-        self._origin = [0] * len(mesh_shape)
-        moves = plan.moves(self._origin)
-        self._steps = [self._steps_of(i, moves.get(i, [])) for i in range(len(operands))]
-        self.steps = [step for steps in self._steps for step in steps]
-        free = [kind.name for kind in FREE]
-        self.collectives = [step for step in self.steps if step.kind not in free]
-        self.bytes = sum(step.bytes for step in self.collectives)
-
-    def _steps_of(self, i: int, moves: Sequence[_C.Move]) -> list[Step]:
-        operand = self._operands[i]
-        reasons = [self._plan.reason(i, move.mesh_dim) for move in moves]
-        if moves and operand.mutated:
-            place, size = self._plan.operand(i).layout, operand.dtype.itemsize
-            back = _C.find_moves(
-                operand.shape, size, place, operand.layout, self._mesh_shape, self._origin
-            )
-            moves = [*moves, *back]
-            reasons += ["it is mutated, so it is written back"] * len(back)
-        names = self._mesh_names
-        return [
-            Step(operand.label, move.kind.name, names[move.mesh_dim], math.ceil(move.bytes), why)
-            for move, why in zip(moves, reasons, strict=True)
+        moves = program.report_moves()
+        self.steps = [
+            Step(move.tensor, move.kind, mesh_names[move.mesh_dim], math.ceil(move.bytes), move.why)
+            for move in moves
         ]
+        self.collectives = [
+            s for s, move in zip(self.steps, moves, strict=True) if move.communicates
+        ]
+        self.bytes = sum(step.bytes for step in self.collectives)
 
     @property
     def choices(self) -> dict[str, str]:
@@ -117,24 +93,30 @@ class Explanation:
         return f"{self.name}: {'; '.join(steps) or 'no redistribution'}"
 
     def _rows(self) -> list[list[str]]:
+        mesh, plan = self._mesh_shape, self._plan
+        tails: dict[str, list[list[str]]] = {}
+        for step in self.steps:
+            tail = [step.kind, step.mesh_dim, _size_text(step.bytes), step.why]
+            tails.setdefault(step.tensor, []).append(tail)
         rows = [["tensor", "shape", "from", "to", "step", "mesh dim", "sent", "why"]]
-        for i, (operand, steps) in enumerate(zip(self._operands, self._steps, strict=True)):
-            head = [
-                operand.label,
-                "x".join(str(example(size)) for size in operand.shape) or "()",
-                describe(operand.layout, self._mesh_shape),
-                describe(self._plan.operand(i).layout, self._mesh_shape),
-            ]
-            tails = [[s.kind, s.mesh_dim, _size_text(s.bytes), s.why] for s in steps]
-            for tail in tails or [["stays", "", "", ""]]:
+
+        def add(head: list[str], otherwise: str) -> None:
+            for tail in tails.pop(head[0], [[otherwise, "", "", ""]]):
                 rows.append(head + tail)
                 head = [""] * len(head)
-        rule = parsed(self.rule)
-        elements = range(self._plan.problem_count) if rule.zip else [NOT_IN_LIST]
-        for index in range(len(rule.results)):
-            places = (self._plan.result(index, e, None, self._origin) for e in elements)
-            texts = dict.fromkeys(describe(place.layout, self._mesh_shape) for place in places)
-            rows.append([f"result {index}", "", "", " | ".join(texts), "", "", "", ""])
+
+        for i, operand in enumerate(self._operands):
+            shape = "x".join(str(example(size)) for size in operand.shape) or "()"
+            ends = operand.layout.describe(mesh), plan.operand(i).describe(mesh)
+            add([operand.label, shape, *ends], "stays" if operand.first in (None, i) else "shared")
+        for index in range(len(parsed(self.rule).results)):
+            elements = self._program.result_elements()
+            places = [plan.result(index, element, None, [0] * len(mesh)) for element in elements]
+            left = " | ".join(dict.fromkeys(place.layout.describe(mesh) for place in places))
+            end = " | ".join(dict.fromkeys(place.destination.describe(mesh) for place in places))
+            add([f"result {index}", "", "" if left == end else left, end], "")
+        for label in list(tails):
+            add([label, "", "", ""], "")
         return rows
 
     def __str__(self) -> str:
@@ -148,9 +130,8 @@ class Explanation:
             *_table(self._rows()),
             "",
             f"Redistribution: {total if count else 'no collective'}.",
+            *self._program.report_steps(),
         ]
-        if self.runs_collective:
-            lines.append("The rule's collective function runs in place of the op.")
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -1,7 +1,8 @@
 """Translates between DTensor's placements and the rule engine's layouts."""
 
-import itertools
+import types
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from dtensor_rules import _C
-from dtensor_rules._compat import dtensor, symbols
+from dtensor_rules._compat import dtensor, symbols, tracing
 from dtensor_rules._compat.dtensor import Spec, StridedShard
 from dtensor_rules._errors import ShardingError
 
 _MAX_REMEMBERED = 512
-_numbers = itertools.count()
+REPLICATED = _C.Layout([], [])
 
 
 def _pending(placement: Placement) -> _C.Pending:
@@ -87,93 +88,81 @@ def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
     table[key] = value
 
 
-class Ranks:
-    """A mesh, as this rank sees it."""
-
-    replicated = _C.Layout([], [])
-
-    def __init__(self, mesh: DeviceMesh) -> None:
-        self.mesh = mesh
-        self.shape = list(mesh.shape)
-        self.names = list(mesh.mesh_dim_names or map(str, range(mesh.ndim)))
-        coordinate = mesh.get_coordinate()
-        self.inside = coordinate is not None
-        # A rank outside the mesh works out shapes as the first rank would.
-        self.coordinate = list(coordinate or [0] * mesh.ndim)
-        self.distributions: dict[Any, Distribution] = {}
-        self._specs: dict[_C.Layout, Spec] = {}
-
-    def bare_spec(self, layout: _C.Layout) -> Spec:
-        spec = self._specs.get(layout)
-        if spec is None:
-            spec = dtensor.bare_spec(self.mesh, placements_of(layout, self.shape))
-            _remember(self._specs, layout, spec)
-        return spec
-
-    def find_moves(
-        self, shape: Sequence[int], dtype: torch.dtype, source: _C.Layout, target: _C.Layout
-    ) -> list[_C.Move]:
-        return _C.find_moves(shape, dtype.itemsize, source, target, self.shape, self.coordinate)
-
-
-def _strides(shape: Sequence[int], local: torch.Tensor) -> list[int]:
-    """Strides for the global shape that order and broadcast its dims as the shard's do."""
-    order: Sequence[int] = range(len(shape) - 1, -1, -1)
-    if not symbols.is_contiguous(local):
-        found = [symbols.example(stride) for stride in local.stride()]
-        order = sorted((dim for dim in order if found[dim] != 0), key=lambda dim: found[dim] or 1)
-    strides, step = [0] * len(shape), 1
-    for dim in order:
-        strides[dim] = step
-        step = step * symbols.at_least_one(shape[dim])
-    return strides
-
-
-def spec_for(bare: Spec, shape: Sequence[int], local: torch.Tensor) -> Spec:
-    return dtensor.with_meta(bare, shape, _strides(shape, local), local.dtype)
-
-
-class Distribution:
-    """How a DTensor lies on its mesh. The warm path knows it by its number."""
-
-    def __init__(self, ranks: Ranks, spec: Spec) -> None:
-        self.number = next(_numbers)
-        self.ranks = ranks
-        self.bare_spec = dtensor.without_meta(spec)
-        # Results may take this spec. Compiled graphs forget anything else about one.
-        self.usual = dtensor.is_told_by_placements(spec)
-        self.divided = not all(isinstance(placement, Replicate) for placement in spec.placements)
-        self.layout = layout_of(
-            spec.placements,
-            ranks.shape,
-            dtensor.shard_order(spec),
-            dtensor.strides_mean_order(spec),
-        )
+@dataclass
+class _KnownMesh:
+    local: _C.LocalMesh
+    specs: dict[_C.Layout, Spec] = field(default_factory=dict)
+    distributions: dict[Any, _C.Distribution] = field(default_factory=dict)
 
 
 # By identity: an equal mesh may belong to a later process group, or to another simulated rank.
-_ranks: dict[int, Ranks] = {}
+_meshes: dict[int, _KnownMesh] = {}
 
 
-def ranks_of(mesh: DeviceMesh) -> Ranks:
-    ranks = _ranks.get(id(mesh))
-    if ranks is None:
-        ranks = Ranks(mesh)
-        _remember(_ranks, id(mesh), ranks)
-    return ranks
+def _known(mesh: DeviceMesh) -> _KnownMesh:
+    known = _meshes.get(id(mesh))
+    if known is None:
+        names = list(mesh.mesh_dim_names or map(str, range(mesh.ndim)))
+        groups = dtensor.group_names(mesh)
+        known = _KnownMesh(_C.LocalMesh(mesh, mesh.shape, mesh.get_coordinate(), names, groups))
+        _remember(_meshes, id(mesh), known)
+    return known
 
 
-def identify(spec: Spec) -> Distribution:
-    ranks = ranks_of(spec.mesh)
+def local_mesh(mesh: DeviceMesh) -> _C.LocalMesh:
+    return _known(mesh).local
+
+
+def bare_spec(mesh: DeviceMesh, layout: _C.Layout) -> Spec:
+    """A spec without a shape."""
+    known = _known(mesh)
+    spec = known.specs.get(layout)
+    if spec is None:
+        spec = dtensor.bare_spec(mesh, placements_of(layout, known.local.shape))
+        _remember(known.specs, layout, spec)
+    return spec
+
+
+def spec_for(mesh: DeviceMesh, layout: _C.Layout, shape: Sequence[int], like: torch.Tensor) -> Spec:
+    """A spec with the dtype of `like`, and with its dims in the same memory order."""
+    order = list(reversed(range(len(shape))))
+    if not like.is_contiguous():
+        order.sort(key=lambda dim: symbols.example(like.stride(dim)) or 0)
+    strides, step = [0] * len(shape), 1
+    for dim in order:
+        strides[dim], step = step, step * torch.sym_max(shape[dim], 1)
+    return dtensor.with_meta(bare_spec(mesh, layout), shape, strides, like.dtype)
+
+
+def identify(spec: Spec) -> _C.Distribution:
+    known = _known(spec.mesh)
     key = (spec.placements, dtensor.shard_order(spec), dtensor.strides_mean_order(spec))
+
+    def make() -> _C.Distribution:
+        layout = layout_of(key[0], known.local.shape, *key[1:])
+        stated = dtensor.is_told_by_placements(spec)
+        return _C.Distribution(known.local, layout, dtensor.without_meta(spec), stated)
+
     try:
-        found = ranks.distributions.get(key)
+        found = known.distributions.get(key)
     except TypeError:  # a symbolic split factor
-        return Distribution(ranks, spec)
+        return make()
     if found is None:
-        found = Distribution(ranks, spec)
-        _remember(ranks.distributions, key, found)
+        _remember(known.distributions, key, found := make())
     return found
 
 
-_C.use_dtensor(DTensor, identify)
+# What the interpreter asks of Python.
+_C.use_dtensor(
+    types.SimpleNamespace(
+        DTensor=DTensor,
+        PENDING_TYPE=dtensor.AsyncCollectiveTensor,
+        TRACED_TYPES=tracing.TRACED_TYPES,
+        identify=tracing.never_compiled(identify),
+        bare_spec=tracing.never_compiled(bare_spec),
+        with_meta=tracing.never_compiled(dtensor.with_meta),
+        reduce_foreign=tracing.never_compiled(dtensor.reduce_foreign),
+        example=symbols.example,
+        captures_cuda_graph=tracing.is_capturing,
+    )
+)

@@ -4,12 +4,11 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 from dtensor_rules import _C
-from dtensor_rules._errors import ShardingError
 from dtensor_rules.sharding._explanation import Explanation
-from dtensor_rules.sharding._route import Route
+from dtensor_rules.sharding._planned import PlannedCall
 
 _log = logging.getLogger("dtensor_rules")
 _callbacks: list[Callable[[Explanation], object]] = []
@@ -22,28 +21,18 @@ class strict:
     ``DTENSOR_RULES_STRICT=1`` turns it on from the start.
     """
 
-    # Not per thread, as backward passes run on threads of their own.
-    _enabled = os.environ.get("DTENSOR_RULES_STRICT", "").lower() not in ("", "0", "false", "off")
-
     def __init__(self, enabled: bool = True) -> None:
-        self._before = strict._enabled
-        strict._enabled = enabled
+        self._before = _C.is_strict()
+        _C.set_strict(bool(enabled))
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *error: Any) -> None:
-        strict._enabled = self._before
+        _C.set_strict(self._before)
 
 
-def is_strict() -> bool:
-    return strict._enabled
-
-
-def forbid(what: str) -> NoReturn:
-    raise ShardingError(
-        f"{what}. Strict mode forbids this. Redistribute it yourself, or leave strict mode."
-    )
+strict(os.environ.get("DTENSOR_RULES_STRICT", "").lower() not in ("", "0", "false", "off"))
 
 
 @contextlib.contextmanager
@@ -58,13 +47,14 @@ def observe(callback: Callable[[Explanation], object]) -> Iterator[None]:
         _C.set_observed(bool(_callbacks))
 
 
-def announce_plan(route: Route) -> None:
-    if route.communicates and _log.isEnabledFor(logging.INFO):
-        _log.info("%s", route.explain().summary())
-
-
-def announce_call(route: Route) -> None:
-    if route.communicates and strict._enabled:
-        forbid(route.explain().summary())
+def announce(planned: PlannedCall) -> None:
+    if _C.is_strict() and planned.program.communicates:
+        _C.forbid(planned.explain().summary())
     for callback in _callbacks:
-        callback(route.explain())
+        callback(planned.explain())
+
+
+def announce_new(planned: PlannedCall) -> None:
+    if planned.program.communicates and _log.isEnabledFor(logging.INFO):
+        _log.info("%s", planned.explain().summary())
+    announce(planned)

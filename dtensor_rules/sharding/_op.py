@@ -1,117 +1,82 @@
-"""Runs a dispatcher op on DTensors. Autograd has been there already; the schema says the rest."""
+"""The front end for dispatcher ops. Autograd has been there already; the schema says the rest."""
 
+import contextlib
 from typing import Any
 
 import torch
 
-from dtensor_rules._compat import dtensor, operators
+from dtensor_rules._compat import operators, simulation, tracing
 from dtensor_rules._compat.operators import OpOverload
-from dtensor_rules._compat.tracing import hidden_from_dynamo
-from dtensor_rules._errors import RuleError, ShardingError
-from dtensor_rules.sharding import _absent, _operands, _signature
+from dtensor_rules._errors import RuleError
+from dtensor_rules.sharding import _as_op, _operands, _outside, _signature
 from dtensor_rules.sharding._callee import Callee, Collective
-from dtensor_rules.sharding._moves import carry_out
-from dtensor_rules.sharding._operands import NOT_IN_LIST, Args, Kwargs
-from dtensor_rules.sharding._route import Route, shard_of
-from dtensor_rules.sharding._rule import RuleLike
+from dtensor_rules.sharding._checked_rule import UNLISTED
+from dtensor_rules.sharding._operands import Args, KernelFacts, Kwargs
+from dtensor_rules.sharding._planned import PlannedCall
+from dtensor_rules.sharding._rule import Rule, RuleLike, parsed
 from dtensor_rules.sharding._signature import Signature
 
 
-def refuse_random(op: OpOverload, signature: Signature) -> None:
+def require_random_clause(op: OpOverload, signature: Signature, rule: RuleLike | None) -> None:
+    """A rule function is trusted to say `random` in the calls that need it."""
     generators = any(p.type_text == "Generator" for p in signature.parameters.values())
-    if generators or torch.Tag.nondeterministic_seeded in op.tags:
+    says_so = callable(rule) or (rule is not None and "random" in parsed(Rule(rule)).clauses)
+    if (generators or torch.Tag.nondeterministic_seeded in op.tags) and not says_so:
         raise RuleError(
-            f"{signature.name} is a random op, so no rule can make it match one process: equal "
-            "seeds would repeat values in every shard, and unequal seeds would make replicas "
-            "differ. Draw the random numbers as a DTensor, and pass them to an op that is not "
-            "tagged as random."
+            f"{signature.name} is a random op: equal seeds would repeat values in every shard, and "
+            "unequal seeds would make replicas differ. Give it a rule that ends with '; random'."
         )
 
 
 class OpCallee(Callee):
     def __init__(self, op: OpOverload, rule: RuleLike, collective: Collective | None) -> None:
         signature = _signature.of_op(op)
-        refuse_random(op, signature)
-        super().__init__(operators.bare_call(op), signature, rule, collective)
+        facts = KernelFacts(signature.mutated, declares_writes=True, is_op=True)
+        super().__init__(operators.bare_call(op), signature, facts, rule, collective)
+        require_random_clause(op, signature, self.source.given)
         self.op = op
-        self._returns = signature.returns or ()
 
-    def execute(self, route: Route, args: Args, kwargs: Kwargs) -> Any:
-        if not route.ranks.inside:
-            return self._finish(route, self._shapes_only(route, args, kwargs), args, kwargs)
-        tensors = route.tensors(args, kwargs)
-        shards = route.move_all(tensors, lambda i, tensor: route.move(i, shard_of(tensor)))
-        results, _ = self.invoke(route, shards, args, kwargs)
-        for i, moves in route.moves_back.items():
-            shard_of(tensors[i]).copy_(carry_out(shards[i], moves, route.ranks))
-        return self._finish(route, results, args, kwargs)
+    def execute(self, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
+        if not planned.traced:
+            return super().execute(planned, args, kwargs)
+        program = planned.program
+        # The key of the cache has the rules that Dynamo met, but nothing of these functions.
+        late_rule = callable(self.source.given) and simulation.in_backward()
+        if program.runs_collective or program.reseeds or late_rule:
+            tracing.keep_trace_out_of_cache()
+        if program.reseeds:
+            return _as_op.execute(self, planned, args, kwargs, self.name, self.op)
+        return super().execute(planned, args, kwargs)
 
-    @hidden_from_dynamo
-    def finish_direct(
-        self, route: Route, args: Args, kwargs: Kwargs, results: Any, written: list[int]
+    def execute_outside(self, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
+        tensors = planned.tensors(args, kwargs)
+        wholes = self._whole_results(planned, tensors, args, kwargs)
+        results = planned.prepared.map_results(
+            wholes, lambda whole, *at: _outside.result(planned, whole, *at, tensors)
+        )
+        returns = self.signature.returns or ()
+        several = list(results) if len(returns) > 1 else [results]
+        for i, declared in enumerate(returns):
+            if declared.mutated_argument is not None:
+                parameter = self.signature.parameters[declared.mutated_argument]
+                several[i] = Signature.value(parameter, args, kwargs)
+        return tuple(several) if len(returns) > 1 else several[0]
+
+    def _whole_results(
+        self, planned: PlannedCall, tensors: list[torch.Tensor], args: Args, kwargs: Kwargs
     ) -> Any:
-        return self._finish(route, results, args, kwargs)
-
-    def _shapes_only(self, route: Route, args: Args, kwargs: Kwargs) -> Any:
+        """What the op returns in one process, on the meta device."""
         if operators.has_kernel(self.op, "Meta"):
             wholes = [
                 torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
-                for t in route.tensors(args, kwargs)
+                for t in tensors
             ]
-            meta_args, meta_kwargs = _operands.replace(route.seats, wholes, args, kwargs)
-            try:
+            meta_args, meta_kwargs = _operands.replace(planned.positions, wholes, args, kwargs)
+            # There may be no fake kernel after all, or sizes may depend on data.
+            with contextlib.suppress(RuntimeError):
                 return self.kernel(*meta_args, **meta_kwargs)
-            except RuntimeError:  # no fake kernel after all, or sizes that depend on data
-                pass
-        results: list[Any] = []
-        for declared, index in zip(self._returns, route.rule.result_indices, strict=True):
-            if index is None or declared.kind not in ("tensor", "tensors"):
-                results.append(None)
-            elif declared.kind == "tensor":
-                results.append(_absent.guess(route, index, NOT_IN_LIST))
-            else:
-                elements = range(route.plan.problem_count)
-                results.append([_absent.guess(route, index, element) for element in elements])
+        results = [
+            None if index == UNLISTED else _outside.guess(planned, index, is_list)
+            for index, is_list in planned.rule.returns
+        ]
         return results[0] if len(results) == 1 else tuple(results)
-
-    def _finish(self, route: Route, results: Any, args: Args, kwargs: Kwargs) -> Any:
-        count = len(self._returns)
-        if count == 1:
-            return self._finish_one(route, 0, results, args, kwargs)
-        if count == 0:
-            return None
-        if not isinstance(results, list | tuple) or len(results) != count:
-            raise ShardingError(
-                f"{self.name}: the op has {count} results, but the collective function returned "
-                f"a {type(results).__name__}. Return a tuple of all {count}."
-            )
-        return tuple(
-            [self._finish_one(route, i, result, args, kwargs) for i, result in enumerate(results)]
-        )
-
-    def _finish_one(self, route: Route, i: int, result: Any, args: Args, kwargs: Kwargs) -> Any:
-        declared, index = self._returns[i], route.rule.result_indices[i]
-        if declared.mutated_argument is not None:
-            parameter = self.signature.parameters[declared.mutated_argument]
-            return Signature.value(parameter, args, kwargs)
-        if index is None or declared.kind not in ("tensor", "tensors"):
-            return result
-        if declared.kind == "tensor" or result is None:
-            return self._wrap(route, result, index, NOT_IN_LIST, args, kwargs)
-        return [self._wrap(route, item, index, e, args, kwargs) for e, item in enumerate(result)]
-
-    def _wrap(
-        self, route: Route, local: Any, index: int, element: int, args: Args, kwargs: Kwargs
-    ) -> Any:
-        if local is None:
-            return None
-        if not isinstance(local, torch.Tensor):
-            raise ShardingError(
-                f"{self.name}: result {index} is a tensor, but the collective function returned a "
-                f"{type(local).__name__}. Return what the op returns."
-            )
-        if not route.ranks.inside:
-            device = route.tensors(args, kwargs)[0].device
-            return _absent.absent(_absent.spec_like(route, local, index, element), device)
-        place, spec = route.place_result(local, index, element)
-        return dtensor.make_dtensor(route.weigh(local, place, index), spec)

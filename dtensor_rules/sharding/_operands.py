@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dtensor_rules import _C
+from dtensor_rules._compat import dtensor
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.sharding._checked_rule import CheckedRule
 from dtensor_rules.sharding._signature import Signature
@@ -15,9 +16,19 @@ from dtensor_rules.sharding._signature import Signature
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 # The position or keyword of an argument, and the index in it if it is a list.
-Seat = tuple[int | str, int]
+Position = tuple[int | str, int]
 
 NOT_IN_LIST = -1
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, numbers.Number)
+
+
+@dataclass(frozen=True)
+class KernelFacts:
+    """What a plan needs to know of a kernel, besides its rule."""
+
+    mutated: frozenset[str] = frozenset()
+    declares_writes: bool = True  # it writes to nothing else
+    is_op: bool = False  # it runs below autograd
 
 
 @dataclass(slots=True)
@@ -30,8 +41,9 @@ class Operand:
     shape: Sequence[int]
     dtype: torch.dtype
     layout: _C.Layout
-    mutated: bool = False
+    first: int | None = None  # the first operand that is this very tensor
     derives_gradient: bool = False
+    plain: bool = False
 
     @property
     def label(self) -> str:
@@ -42,8 +54,8 @@ def by_key(args: Args, kwargs: Kwargs) -> list[tuple[int | str, Any]]:
     return [*enumerate(args), *kwargs.items()]
 
 
-def find(args: Args, kwargs: Kwargs, kind: type) -> Iterator[tuple[Seat, int, Any]]:
-    """The values of this kind, each with its seat and the length of its list, in C++'s order."""
+def find(args: Args, kwargs: Kwargs, kind: type) -> Iterator[tuple[Position, int, Any]]:
+    """The values of this kind, each with its position and the length of its list, in C++'s order."""
     for key, value in by_key(args, kwargs):
         if isinstance(value, kind):
             yield (key, NOT_IN_LIST), 0, value
@@ -53,9 +65,9 @@ def find(args: Args, kwargs: Kwargs, kind: type) -> Iterator[tuple[Seat, int, An
                     yield (key, index), len(value), item
 
 
-def values_at(seats: Sequence[Seat], args: Args, kwargs: Kwargs) -> list[Any]:
+def values_at(positions: Sequence[Position], args: Args, kwargs: Kwargs) -> list[Any]:
     values = []
-    for key, index in seats:
+    for key, index in positions:
         value = args[key] if isinstance(key, int) else kwargs[key]
         values.append(value if index == NOT_IN_LIST else value[index])
     return values
@@ -70,11 +82,11 @@ def like(sequence: Sequence[Any], items: list[Any]) -> Any:
 
 
 def replace(
-    seats: Sequence[Seat], values: Sequence[Any], args: Args, kwargs: Kwargs
+    positions: Sequence[Position], values: Sequence[Any], args: Args, kwargs: Kwargs
 ) -> tuple[list[Any], dict[str, Any]]:
     new_args, new_kwargs = list(args), dict(kwargs)
     lists: dict[int | str, list[Any]] = {}
-    for (key, index), value in zip(seats, values, strict=True):
+    for (key, index), value in zip(positions, values, strict=True):
         holder: Any = new_args if isinstance(key, int) else new_kwargs
         if index == NOT_IN_LIST:
             holder[key] = value
@@ -92,67 +104,63 @@ def _integers(rule: CheckedRule, args: Args, kwargs: Kwargs) -> dict[str, int]:
     integers: dict[str, Any] = {}
     for argument in rule.integers:
         value = Signature.value(argument.parameter, args, kwargs)
+        if value is not None and argument.element is not None:
+            if not isinstance(value, list | tuple) or not -len(value) <= argument.element < len(
+                value
+            ):
+                raise ShardingError(
+                    f"the rule names {argument.label}, but {argument.parameter.name} is {value!r}. "
+                    "Pass a list of ints that has this element, or correct the rule."
+                )
+            value = value[argument.element]
         if value is None:
             continue
         if isinstance(value, numbers.Integral):
             value = int(value)
         elif not isinstance(value, torch.SymInt):
             raise ShardingError(
-                f"{argument.name} is a {type(value).__name__}, but the rule uses it as an int. "
+                f"{argument.label} is a {type(value).__name__}, but the rule uses it as an int. "
                 "Pass an int, or a function that returns the rule."
             )
-        integers[argument.name] = 0 if argument.role == "offset" else value
+        integers[argument.label] = value if argument.keyed else 0
     return integers
-
-
-def _added_number(
-    rule: CheckedRule, operands: Sequence[Operand], mesh_dims: int, args: Args, kwargs: Kwargs
-) -> str:
-    """A number in the place of a tensor cannot be Partial, so every rank would add it."""
-    for role in ("once", "linear"):
-        for parameter in rule.roles[role]:
-            if isinstance(Signature.value(parameter, args, kwargs), numbers.Number) and (
-                role == "once"
-                or any(
-                    operand.layout.pending(mesh_dim) == _C.Pending.sum
-                    for operand in operands
-                    for mesh_dim in range(mesh_dims)
-                )
-            ):
-                return f"{parameter.name} is a number, but {role} needs a tensor"
-    return ""
 
 
 def make_plan(
     name: str,
     rule: CheckedRule,
+    kernel: KernelFacts,
     mesh_shape: Sequence[int],
     operands: Sequence[Operand],
     args: Args,
     kwargs: Kwargs,
-    whole_because: str = "",
 ) -> _C.Plan:
-    names = rule.names
     tensors = [
         (
-            names.get(operand.name, operand.name),
+            rule.names.get(operand.name, operand.name),
+            operand.name,
             operand.index,
             operand.list_length,
             operand.shape,
             operand.dtype.itemsize,
             operand.layout,
-            operand.mutated,
+            i if operand.first is None else operand.first,
+            operand.name in kernel.mutated,
             operand.derives_gradient,
+            operand.plain,
+            not (operand.plain and operand.shape) or dtensor.allows_plain_tensors(),
         )
-        for operand in operands
+        for i, operand in enumerate(operands)
     ]
-    whole_because = (
-        whole_because
-        or rule.whole_because
-        or _added_number(rule, operands, len(mesh_shape), args, kwargs)
-    )
+    given_numbers = {
+        rule.names[parameter.name]
+        for parameter in rule.operands
+        if isinstance(Signature.value(parameter, args, kwargs), _NUMBERS)
+    }
     try:
-        integers = _integers(rule, args, kwargs)
-        return _C.Plan(rule.parsed, mesh_shape, tensors, integers, rule.result_kinds, whole_because)
+        return _C.Plan(
+            *(rule.parsed, mesh_shape, tensors, _integers(rule, args, kwargs), given_numbers),
+            *(rule.result_kinds, rule.whole_because, kernel.is_op, kernel.declares_writes),
+        )
     except ShardingError as error:
         raise ShardingError(f"{name}: {error}") from None

@@ -47,7 +47,7 @@ def register(op: object, rule: RuleLike, *, collective: Collective | None = None
     operators.set_dtensor_entry(overload, entry)
     _strategy.publish(callee)
     _callees[callee.name] = callee
-    _compile_cache.note_rule(callee.name, callee.source.given, collective)
+    _compile_cache.note_rule(callee.name, callee.source.given)
 
 
 class _Rules(Mapping[Any, Rule | RuleFunction]):

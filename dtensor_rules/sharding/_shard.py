@@ -1,51 +1,24 @@
 """The `shard` argument of a collective function."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from dtensor_rules import _C
-from dtensor_rules._compat.autograd import in_autograd_function
 from dtensor_rules._errors import ShardingError
 from dtensor_rules._schema import suggest
-from dtensor_rules.sharding import _exchange
-from dtensor_rules.sharding._layouts import Ranks
 
-_REDUCE_OPS = ("sum", "max", "min", "avg")
+_REDUCE_OPS = {name: _C.Pending.__members__[name] for name in ("sum", "max", "min", "avg")}
 
 
-# Each rank's gradient of a value that all ranks share is one term of a sum, so the backward of each
-# collective below is its adjoint.
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, t: torch.Tensor, op: str, ranks: Ranks, mesh_dim: int) -> torch.Tensor:
-        reduced = _exchange.all_reduce(t, op, ranks, mesh_dim)
-        ctx.op, ctx.where = op, (ranks, mesh_dim)
-        if op in ("max", "min"):
-            ctx.save_for_backward((t == reduced).to(t.dtype))
-        return reduced
+class Share(NamedTuple):
+    """This rank's part of a factor."""
 
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        if ctx.op in ("sum", "avg"):
-            return _AllReduce.apply(gradient, ctx.op, *ctx.where), None, None, None
-        (won,) = ctx.saved_tensors
-        total, winners = _AllReduce.apply(torch.stack([gradient, won]), "sum", *ctx.where)
-        return total * won / winners, None, None, None
-
-
-class _AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, t: torch.Tensor, ranks: Ranks, mesh_dim: int) -> torch.Tensor:
-        ctx.where = (ranks, mesh_dim)
-        return _exchange.all_gather(t, ranks, mesh_dim).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        ranks, mesh_dim = ctx.where
-        total = _AllReduce.apply(gradient, "sum", ranks, mesh_dim)
-        return total[ranks.coordinate[mesh_dim]], None, None
+    name: str
+    size: int  # global
+    offset: int
+    mesh_dims: list[int]  # that cut it, outermost first
 
 
 class ShardContext:
@@ -55,14 +28,10 @@ class ShardContext:
     Along a factor that is not split, this rank is the only one, and nothing is sent.
     """
 
-    def __init__(
-        self, name: str, ranks: Ranks, shares: Sequence[_C.FactorShare], differentiable: bool
-    ) -> None:
+    def __init__(self, name: str, shares: Sequence[Share], peers: _C.Peers) -> None:
         self._name = name
-        self._ranks = ranks
-        self._differentiable = differentiable
-        self._own_backward = 0  # a bit for each mesh dim along which an autograd.Function has sent
-        self._shares: dict[str, list[_C.FactorShare]] = {"...": []}
+        self._peers = peers
+        self._shares: dict[str, list[Share]] = {"...": []}
         for share in shares:
             self._shares.setdefault(share.name.partition("[")[0], []).append(share)
         self._mesh_dims = {
@@ -78,11 +47,6 @@ class ShardContext:
                 f"It has {', '.join(self._shares)}."
             )
         return factor
-
-    def _records(self, t: torch.Tensor, factor: str) -> bool:
-        if self._differentiable and in_autograd_function():
-            self._own_backward |= sum(1 << dim for dim in self._mesh_dims[self._known(factor)])
-        return self._differentiable and t.requires_grad and torch.is_grad_enabled()
 
     def is_split(self, factor: str) -> bool:
         return bool(self._mesh_dims[self._known(factor)])
@@ -106,9 +70,8 @@ class ShardContext:
             raise ShardingError(
                 f"{self._name}: shard.all_reduce got op={op!r}. Use {', '.join(_REDUCE_OPS)}."
             )
-        reduce = _AllReduce.apply if self._records(t, factor) else _exchange.all_reduce
         for mesh_dim in self._mesh_dims[self._known(factor)]:
-            t = reduce(t, op, self._ranks, mesh_dim)
+            t = self._peers.all_reduce(t, _REDUCE_OPS[op], mesh_dim)
         return t
 
     def all_gather(self, t: torch.Tensor, factor: str) -> torch.Tensor:
@@ -116,16 +79,7 @@ class ShardContext:
 
         ``t`` must have the same shape on all of them, though their shards may differ in size.
         """
-        gather = _AllGather.apply if self._records(t, factor) else _exchange.all_gather
         t = t[None]
         for mesh_dim in reversed(self._mesh_dims[self._known(factor)]):
-            t = gather(t, self._ranks, mesh_dim).flatten(0, 1)
+            t = self._peers.all_gather(t, mesh_dim).flatten(0, 1)
         return t
-
-
-def own_backward(shard: ShardContext | None) -> int:
-    """The mesh dims along which the function brings its own backward, as bits.
-
-    Such a backward expects the whole gradient of a result that the ranks share.
-    """
-    return 0 if shard is None else shard._own_backward

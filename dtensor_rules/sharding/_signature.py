@@ -11,10 +11,15 @@ import torch
 from dtensor_rules._compat import operators
 from dtensor_rules._compat.operators import OpOverload
 
-Kind = Literal["tensor", "tensors", "int", "other", "unknown"]
+Kind = Literal["tensor", "tensors", "int", "ints", "other", "unknown"]
 REQUIRED = inspect.Parameter.empty
 
-_SCHEMA_KINDS: dict[str, Kind] = {"Tensor": "tensor", "List[Tensor]": "tensors", "int": "int"}
+_SCHEMA_KINDS: dict[str, Kind] = {
+    "Tensor": "tensor",
+    "List[Tensor]": "tensors",
+    "int": "int",
+    "List[int]": "ints",
+}
 _ANNOTATED_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("float", "bool", "str"), "other"),
     "int": "int",
@@ -56,6 +61,7 @@ class Signature:
         self.parameters = {parameter.name: parameter for parameter in parameters}
         self.positional = [p for p in parameters if p.position is not None]
         self.returns = returns
+        self.mutated = frozenset(p.name for p in parameters if p.mutated)
         self.more_positions = more_positions
         self.more_keywords = more_keywords
 

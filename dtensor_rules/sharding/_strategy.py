@@ -1,6 +1,6 @@
 """States a rule as a DTensor strategy, for the tools that read DTensor's tables.
 
-A strategy cannot rewrite an argument, hold a collective, weigh a mean or write a tensor back, so
+A strategy cannot rewrite an argument, hold a collective, reseed, weigh a mean or write a tensor back, so
 the options that need one of these are left out.
 """
 
@@ -12,40 +12,47 @@ from dtensor_rules._compat import dtensor, strategies
 from dtensor_rules._compat.dtensor import Spec
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.sharding import _operands
-from dtensor_rules.sharding._checked_rule import CheckedRule
-from dtensor_rules.sharding._layouts import Ranks, identify, placements_of
+from dtensor_rules.sharding._checked_rule import UNLISTED, CheckedRule
+from dtensor_rules.sharding._layouts import bare_spec, identify
 from dtensor_rules.sharding._op import OpCallee
 from dtensor_rules.sharding._operands import NOT_IN_LIST, Args, Kwargs, Operand
 
 
-def _is_plain(layout: _C.Layout, shape: Sequence[int], ranks: Ranks) -> bool:
+def _is_plain(layout: _C.Layout, shape: Sequence[int], mesh_shape: Sequence[int]) -> bool:
     """Whether the shards are even, contiguous and nested in the order of the mesh dims."""
     lengths = list(shape)
     for cut in layout.cuts:
-        if cut.pieces > 1 or lengths[cut.dim] % ranks.shape[cut.mesh_dim]:
+        if cut.pieces > 1 or lengths[cut.dim] % mesh_shape[cut.mesh_dim]:
             return False
-        lengths[cut.dim] //= ranks.shape[cut.mesh_dim]
+        lengths[cut.dim] //= mesh_shape[cut.mesh_dim]
     return all(
         a.dim != b.dim or a.mesh_dim < b.mesh_dim for a, b in itertools.pairwise(layout.cuts)
     )
 
 
 def _state(
-    plan: _C.Plan, rule: CheckedRule, operands: Sequence[Operand], ranks: Ranks
+    callee: OpCallee,
+    plan: _C.Plan,
+    rule: CheckedRule,
+    operands: Sequence[Operand],
+    mesh: _C.LocalMesh,
 ) -> tuple[list[_C.Layout], list[_C.Layout | None]] | None:
-    rewritten = {argument.factor for argument in rule.rewritten}
-    if plan.runs_collective or rewritten.intersection(plan.choices(0)):
+    program = _C.Program(plan, mesh.coordinate)
+    if program.runs_collective or program.set_ints or (program.reseeds and program.divided):
         return None
-    inputs = [plan.operand(i).layout for i in range(len(operands))]
+    inputs = [plan.operand(i) for i in range(len(operands))]
+    mutated = callee.facts.mutated - rule.named("const") - rule.named("scratch")
     for operand, layout in zip(operands, inputs, strict=True):
-        if operand.mutated and layout != operand.layout:
+        if operand.name in mutated and layout != operand.layout:
             return None
-        if not _is_plain(layout, operand.shape, ranks):
+        if not _is_plain(layout, operand.shape, mesh.shape):
             return None
     results: list[_C.Layout | None] = []
-    for index in rule.result_indices:
-        place = None if index is None else plan.result(index, NOT_IN_LIST, None, ranks.coordinate)
-        if place is not None and (place.weight or any(c.pieces > 1 for c in place.layout.cuts)):
+    for index, _ in rule.returns:
+        place = (
+            None if index == UNLISTED else plan.result(index, NOT_IN_LIST, None, mesh.coordinate)
+        )
+        if place is not None and (place.scaled or any(c.pieces > 1 for c in place.layout.cuts)):
             return None
         results.append(None if place is None else place.layout)
     return inputs, results
@@ -55,22 +62,22 @@ def _options(callee: OpCallee, args: Args, kwargs: Kwargs) -> Iterator[strategie
     specs, operands = [], []
     for (key, index), list_length, spec in _operands.find(args, kwargs, Spec):
         name, layout = callee.signature.name_of(key), identify(spec).layout
-        dtype, mutated = spec.tensor_meta.dtype, name in callee.mutated
+        dtype = spec.tensor_meta.dtype
         specs.append(spec)
-        operands.append(Operand(name, index, list_length, spec.shape, dtype, layout, mutated))
-    ranks = identify(specs[0]).ranks
+        operands.append(Operand(name, index, list_length, spec.shape, dtype, layout))
+    mesh = identify(specs[0]).mesh
     rule = callee.source.for_call(args, kwargs)
-    plan = _operands.make_plan(callee.name, rule, ranks.shape, operands, args, kwargs)
+    plan = _operands.make_plan(callee.name, rule, callee.facts, mesh.shape, operands, args, kwargs)
     # The length of a list of results shows only when the kernel runs.
-    known = not rule.parsed.zip and _C.ResultKind.list not in rule.result_kinds
+    known = not rule.zipped and _C.ResultKind.list not in rule.result_kinds
     choices = plan.possible_choices(0) if known else [""]
 
     def spec_of(layout: _C.Layout) -> Spec:
-        return dtensor.bare_spec(ranks.mesh, placements_of(layout, ranks.shape))
+        return bare_spec(mesh.device_mesh, layout)
 
     stated = False
-    for picked in itertools.product(choices, repeat=len(ranks.shape)):
-        if plan.force(picked) and (option := _state(plan, rule, operands, ranks)):
+    for picked in itertools.product(choices, repeat=len(mesh.shape)):
+        if plan.force(picked) and (option := _state(callee, plan, rule, operands, mesh)):
             stated = True
             inputs = [
                 dtensor.with_meta(spec_of(layout), *spec.tensor_meta)

@@ -1,8 +1,10 @@
 """A wrapped function under Dynamo.
 
 Dynamo traces `call_traced` and the function itself, as it would without a rule. It cannot trace
-the planner, so each stage around the function is one node of its graph. AOTAutograd opens those
-up, and they leave only the collectives behind.
+the interpreter, so the steps before the function are one node of its graph, and those after it
+another. AOTAutograd opens these up, and they leave only the collectives behind.
+
+A call enters the graph whole or not at all. After a graph break it runs in eager mode.
 """
 
 import enum
@@ -13,35 +15,38 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dtensor_rules._compat import dtensor
-from dtensor_rules._compat.tracing import forbids_graph_breaks, hidden_from_dynamo, tree_leaves
+from dtensor_rules import _C
+from dtensor_rules._compat import dynamo
+from dtensor_rules._compat.tracing import hidden_from_dynamo, never_compiled, tree_leaves
 from dtensor_rules._errors import ShardingError
-from dtensor_rules.sharding import _observers, _operands
-from dtensor_rules.sharding._as_op import call_as_op
+from dtensor_rules.sharding import _as_op, _observers, _operands
+from dtensor_rules.sharding._function import by_token
 from dtensor_rules.sharding._operands import Args, Kwargs
-from dtensor_rules.sharding._reach import reaches_memory
+from dtensor_rules.sharding._planned import PlannedCall
 from dtensor_rules.sharding._signature import Signature
-from dtensor_rules.sharding._wrap import by_token
 
 # Stands in a graph for an argument that no graph can hold.
 _OPAQUE = "<not traceable>"
 _SIMPLE = (torch.Tensor, int, float, str, torch.dtype, torch.device, enum.Enum, type(None))
 
-_INLINE, _WHOLE, _AS_OP = range(3)
+# How a call enters the graph: with Dynamo tracing the function; as one node, whose function
+# AOTAutograd traces; with the function as one op; or not at all.
+_INLINE, _ONE_NODE, _AS_OP, _EAGER = range(4)
 
-_versions: Any = WeakIdKeyDictionary()  # of the shards, as the function got them
+# The calls whose function is running, by a tensor that leads from `_enter` to `_leave`.
+_running: Any = WeakIdKeyDictionary()
 
 
-def _stage(function: Callable[..., Any]) -> Callable[..., Any]:
-    stage: Callable[..., Any] = torch.compiler.allow_in_graph(hidden_from_dynamo(function))
-    return stage
+def _node(function: Callable[..., Any]) -> Callable[..., Any]:
+    node: Callable[..., Any] = torch.compiler.allow_in_graph(hidden_from_dynamo(function))
+    return node
 
 
 def _is_opaque(value: Any) -> bool:
     return isinstance(value, str) and value == _OPAQUE
 
 
-def _route(token: str, args: Args, kwargs: Kwargs) -> Any:
+def _plan(token: str, args: Args, kwargs: Kwargs) -> PlannedCall:
     callee = by_token[token]
     for parameter in callee.source.keyed:
         if _is_opaque(Signature.value(parameter, args, kwargs)):
@@ -49,7 +54,7 @@ def _route(token: str, args: Args, kwargs: Kwargs) -> Any:
                 f"{callee.name}: the rule depends on {parameter.name}, which a compiled graph "
                 "cannot hold. Let it depend on numbers, strings, dtypes and tensors only."
             )
-    return callee.route(args, kwargs)
+    return callee.plan(args, kwargs)
 
 
 def _marker(*numbers: int) -> torch.Tensor:
@@ -57,26 +62,21 @@ def _marker(*numbers: int) -> torch.Tensor:
     return torch.empty((0, *numbers), device="cpu")
 
 
-@_stage
-def _survey(token: str, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-    """How the call enters the graph, then what to add to and take from each argument."""
-    route = _route(token, args, kwargs)
-    changes = {}
-    for argument, share in route.rewrites:
-        offset = argument.role == "offset"
-        change = (share.offset, 0) if offset else (0, share.size - share.local_size)
-        changes[argument.parameter.name] = change
-    names = [route.signature.name_of(key) for key, _ in _operands.by_key(args, kwargs)]
-    way = _INLINE
-    if route.runs_collective or not route.ranks.inside:
-        way = _WHOLE
-    elif forbids_graph_breaks() and reaches_memory(by_token[token].kernel):
-        way = _AS_OP
-    return [_marker(way), *(_marker(*changes.get(name, ())) for name in names)]
+@_node
+def _choose_entry(token: str, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    planned, fake = _plan(token, args, kwargs), by_token[token].fake
+    program = planned.program
+    if not planned.mesh.inside or (program.runs_collective and not program.reseeds):
+        return _marker(_ONE_NODE)
+    if fake is None and not program.reseeds and not dynamo.has_failed(token):
+        return _marker(_INLINE)
+    if (fake is None or program.runs_collective) and not dynamo.forbids_graph_breaks():
+        return _marker(_EAGER)
+    return _marker(_AS_OP)
 
 
-@_stage
-def _whole(token: str, args: Args, kwargs: Kwargs, as_op: bool) -> Any:
+@_node
+def _whole_call(token: str, args: Args, kwargs: Kwargs, as_op: bool) -> Any:
     callee = by_token[token]
     for key, value in _operands.by_key(args, kwargs):
         if any(map(_is_opaque, tree_leaves(value))):
@@ -84,28 +84,37 @@ def _whole(token: str, args: Args, kwargs: Kwargs, as_op: bool) -> Any:
                 f"{callee.name}: a compiled graph cannot hold {callee.signature.name_of(key)}. "
                 "Pass numbers, strings, dtypes and tensors only."
             )
-    return call_as_op(token, callee, args, kwargs) if as_op else callee.run_new(args, kwargs)[1]
+    if as_op and (planned := callee.plan(args, kwargs)).traced:
+        _observers.announce_new(planned)
+        return _as_op.execute(callee, planned, args, kwargs, token, callee.fake)
+    return callee(*args, **kwargs)
 
 
-@_stage
+@_node
 def _enter(token: str, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-    route = _route(token, args, kwargs)
-    _observers.announce_plan(route)
-    _observers.announce_call(route)
-    shards = by_token[token].enter(route, route.tensors(args, kwargs))
-    for shard in shards:
-        _versions[shard] = dtensor.version_of(shard)
-    return shards
+    """A tensor for `_leave`, then the shards, then a marker for each int that changes."""
+    planned = _plan(token, args, kwargs)
+    _observers.announce_new(planned)
+    invocation = by_token[token].calls.start(planned.prepared, tuple(args), dict(kwargs))
+    invocation.run_to_kernel()
+    ticket = _marker()
+    _running[ticket] = invocation
+    names = [planned.signature.name_of(key) for key, _ in _operands.by_key(args, kwargs)]
+    changes = []
+    for step in planned.program.set_ints:
+        parameter, element = planned.rule.parameters[step.argument.name], step.argument.element
+        if element is not None:
+            element %= len(Signature.value(parameter, args, kwargs))
+        where = names.index(parameter.name), 0 if element is None else element + 1
+        changes.append(_marker(*where, int(step.adds), step.value))
+    return [ticket, *planned.tensors(*invocation.arguments()), *changes]
 
 
-@_stage
-def _leave(token: str, args: Args, kwargs: Kwargs, shards: list[torch.Tensor], results: Any) -> Any:
-    callee, route = by_token[token], _route(token, args, kwargs)
-    versions = list(map(dtensor.version_of, shards))
-    written = [i for i, s in enumerate(shards) if _versions.get(s, versions[i]) != versions[i]]
-    callee.check_traced(route, results, written)
-    wrapped = callee.leave(route, route.tensors(args, kwargs), shards, results, written)
-    return _tensors_in(wrapped) or [_marker()]
+@_node
+def _leave(ticket: torch.Tensor, results: Any) -> list[torch.Tensor]:
+    invocation: _C.Invocation = _running.pop(ticket)
+    invocation.run_to_kernel()
+    return _tensors_in(invocation.finish(results)) or [_marker()]
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
@@ -114,9 +123,9 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def _with_tensors(value: Any, tensors: list[torch.Tensor]) -> Any:
-    if isinstance(value, list | tuple):
-        return _operands.like(value, [_with_tensors(item, tensors) for item in value])
+def _with_tensors(value: Any, tensors: list[torch.Tensor], depth: int) -> Any:
+    if isinstance(value, list | tuple) and depth > 0:
+        return _operands.like(value, [_with_tensors(item, tensors, depth - 1) for item in value])
     return tensors.pop(0) if isinstance(value, torch.Tensor) else value
 
 
@@ -127,14 +136,39 @@ def _for_graph(value: Any, depth: int) -> Any:
     return value if isinstance(value, _SIMPLE) else _OPAQUE
 
 
-def _holds_dtensor(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
+def _results_for_graph(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return any([_holds_dtensor(item) for item in value])  # noqa: C419
-    return isinstance(value, DTensor)
+        return [_results_for_graph(item) for item in value]
+    if isinstance(value, dict):
+        return {}
+    return value if isinstance(value, _SIMPLE) else _OPAQUE
 
 
+def _trace(token: str, function: Callable[..., Any], args: list[Any], kwargs: Kwargs) -> Any:
+    call = token, _for_graph(args, 2), {name: _for_graph(v, 1) for name, v in kwargs.items()}
+    entry = _choose_entry(*call).shape[1]
+    if entry == _EAGER:
+        dynamo.graph_break()
+    if entry != _INLINE:
+        return _whole_call(*call, entry == _AS_OP)
+    ticket, *rest = _enter(*call)
+    values = _with_tensors([*args, *kwargs.values()], rest, 2)
+    for change in rest:
+        _, index, element, adds, number = change.shape
+        items = list(values[index]) if element else [values[index]]
+        items[max(element - 1, 0)] = items[max(element - 1, 0)] + number if adds else number
+        values[index] = _operands.like(values[index], items) if element else items[0]
+    keywords = dict(zip(kwargs, values[len(args) :], strict=True))
+    results = dynamo.trace_or_restart(token, lambda: function(*values[: len(args)], **keywords))
+    return _with_tensors(results, list(_leave(ticket, _results_for_graph(results))), 2)
+
+
+@hidden_from_dynamo
+def _call_eagerly(token: str, args: Args, kwargs: Kwargs) -> Any:
+    return by_token[token](*args, **kwargs)
+
+
+@never_compiled
 def call_traced(
     token: str,
     function: Callable[..., Any],
@@ -143,26 +177,14 @@ def call_traced(
     given_kwargs: Kwargs,
 ) -> Any:
     """`signature` is given if the rule may rewrite an argument."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _call_eagerly(token, given_args, given_kwargs)
     args, kwargs = list(given_args), dict(given_kwargs)
-    if not _holds_dtensor([args, kwargs]):
+    if not any([isinstance(t, DTensor) for t in _tensors_in([*args, *kwargs.values()])]):  # noqa: C419
         return function(*args, **kwargs)
     if signature is not None:
         signature.complete(args, kwargs)
-    call = token, _for_graph(args, 2), {name: _for_graph(v, 1) for name, v in kwargs.items()}
-    way, *changes = _survey(*call)
-    if way.shape[1] != _INLINE:
-        return _whole(*call, way.shape[1] == _AS_OP)
-    shards = _enter(*call)
-    waiting = list(shards)
-    values = []
-    for value, change in zip([*args, *kwargs.values()], changes, strict=True):
-        if change.dim() > 1:
-            value = value + change.shape[1] - change.shape[2]
-        elif isinstance(value, list | tuple):
-            items = [waiting.pop(0) if isinstance(v, torch.Tensor) else v for v in value]
-            value = _operands.like(value, items)
-        elif isinstance(value, torch.Tensor):
-            value = waiting.pop(0)
-        values.append(value)
-    results = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-    return _with_tensors(results, list(_leave(*call, shards, _for_graph(results, 2))))
+    return dynamo.trace_whole(lambda: _trace(token, function, args, kwargs))
+
+
+dynamo.on_abort.append(_running.clear)

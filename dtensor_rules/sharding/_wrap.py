@@ -1,26 +1,23 @@
 """Gives a rule to any callable."""
 
 import functools
-import itertools
-import weakref
+import sys
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules._errors import RuleError
 from dtensor_rules._schema import is_op, resolve_op, suggest
 from dtensor_rules.sharding import _signature
 from dtensor_rules.sharding._callee import Collective
 from dtensor_rules.sharding._function import FunctionCallee
-from dtensor_rules.sharding._op import refuse_random
+from dtensor_rules.sharding._op import require_random_clause
 from dtensor_rules.sharding._rule import RuleLike
 from dtensor_rules.sharding._signature import Signature
-
-_tokens = itertools.count()
-# A compiled graph can hold text, but no Python object.
-by_token: weakref.WeakValueDictionary[str, FunctionCallee] = weakref.WeakValueDictionary()
-_wrapped: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def _mutated_names(mutates: str | Iterable[str], signature: Signature) -> list[str]:
@@ -37,24 +34,78 @@ def _mutated_names(mutates: str | Iterable[str], signature: Signature) -> list[s
     return names
 
 
-def make_callee(
-    fn: Any, rule: RuleLike, collective: Collective | None, mutates: str | Iterable[str] | None
-) -> FunctionCallee:
+def kernel_and_signature(fn: Any) -> tuple[Callable[..., Any], Signature]:
     if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
         fn = fn.apply
     if is_op(fn):
         op = resolve_op(fn)
-        fn, signature = op, _signature.of_op(op)
-        refuse_random(op, signature)
-        # A schema that was inferred from a C++ signature declares no mutation, true or not.
-        if mutates is None and any(p.mutated for p in signature.parameters.values()):
-            mutates = ()
-    elif callable(fn):
-        signature = _signature.of_function(fn)
-    else:
+        return op, _signature.of_op(op)
+    if not callable(fn):
         raise RuleError(f"wrap needs a function or an op, not {fn!r}. The rule comes second.")
-    names = None if mutates is None else _mutated_names(mutates, signature)
-    return FunctionCallee(fn, signature, rule, collective, names)
+    return fn, _signature.of_function(fn)
+
+
+class Wrapped:
+    """What `wrap` returns. Unlike a closure, it can be copied and pickled with its function."""
+
+    def __init__(
+        self,
+        fn: Any,
+        rule: RuleLike,
+        collective: Collective | None,
+        mutates: str | Iterable[str] | None,
+        fake: Callable[..., Any] | None,
+    ) -> None:
+        kernel, signature = kernel_and_signature(fn)
+        if fake is not None and not callable(fake):
+            raise RuleError(
+                f"{signature.name}: fake= is a {type(fake).__name__}. Pass a function that takes "
+                "the same arguments, and returns empty tensors like the results."
+            )
+        names = None if mutates is None else _mutated_names(mutates, signature)
+        self.callee = callee = FunctionCallee(kernel, signature, rule, collective, names, fake)
+        if isinstance(kernel, OpOverload):
+            require_random_clause(kernel, signature, callee.source.given)
+        self._call = functools.partial(callee.calls.call, callee, kernel)
+        self._token = callee.token
+        rewrites = callable(rule) or bool(callee.source.for_call((), {}).rewritten)
+        self._signature = signature if rewrites else None
+        for name in ("__module__", "__name__", "__qualname__", "__doc__"):
+            if isinstance(text := getattr(kernel, name, None), str):
+                setattr(self, name, text)
+        self.__wrapped__ = kernel
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            # Dynamo runs this import, so that nobody else pays for importing Dynamo.
+            from dtensor_rules.sharding._traced import call_traced
+
+            return call_traced(self._token, self.__wrapped__, self._signature, args, kwargs)
+        return self._call(args, kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"wrap({self.callee.name}, {self.callee.source.given!r})"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # Where this has taken the function's name, as a decorator does, that name finds only this.
+        name = vars(self).get("__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return str(name)
+        callee = self.callee
+        fn = callee.name if isinstance(callee.kernel, OpOverload) else callee.kernel
+        mutates = sorted(callee.facts.mutated) if callee.facts.declares_writes else None
+        # As state, the function may be a method of an object that holds this one.
+        state = fn, callee.source.given, callee.collective, mutates, callee.fake
+        return object.__new__, (Wrapped,), state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Wrapped.__init__(self, *state)
 
 
 def wrap(
@@ -63,38 +114,17 @@ def wrap(
     *,
     collective: Collective | None = None,
     mutates: str | Iterable[str] | None = None,
+    fake: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Returns ``fn`` made fit for DTensors. Their gradients' placements follow from ``rule``.
 
-    ``fn`` gets shards. A call without DTensors passes straight through. ``mutates`` names the
-    arguments that ``fn`` writes to; without it, the first calls are watched to find them.
+    ``fn`` gets shards, and runs once for each call. A call without DTensors passes straight
+    through. ``mutates`` names the arguments that ``fn`` writes to. ``fake`` takes the arguments of
+    ``fn`` and returns empty tensors like its results; with it, ``torch.compile`` does not look into
+    ``fn``.
     """
-    callee = make_callee(fn, rule, collective, mutates)
-    token = f"{callee.name}#{next(_tokens)}"
-    by_token[token] = callee
-    kernel, call = callee.kernel, callee.calls.call
-    is_compiling = torch.compiler.is_dynamo_compiling
-    rewrites = callable(rule) or bool(callee.source.for_call((), {}).rewritten)
-    signature = callee.signature if rewrites else None
-
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            # Dynamo runs this import, so that nobody else pays for importing Dynamo.
-            from dtensor_rules.sharding._traced import call_traced
-
-            return call_traced(token, kernel, signature, args, kwargs)
-        return call(callee, kernel, args, kwargs)
-
-    # Dynamo keeps its graphs, and counts recompilations, by code object.
-    wrapped.__code__ = wrapped.__code__.replace()
-    for name in ("__module__", "__name__", "__qualname__", "__doc__"):
-        if isinstance(text := getattr(kernel, name, None), str):
-            setattr(wrapped, name, text)
-    functools.update_wrapper(wrapped, kernel, assigned=(), updated=())
-    _wrapped[wrapped] = token
-    return wrapped
+    return Wrapped(fn, rule, collective, mutates, fake)
 
 
 def callee_of_wrapped(value: object) -> FunctionCallee | None:
-    token = _wrapped.get(value) if isinstance(value, type(wrap)) else None
-    return None if token is None else by_token[token]
+    return value.callee if isinstance(value, Wrapped) else None

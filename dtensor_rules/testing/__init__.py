@@ -4,7 +4,7 @@ Installing dtensor_rules enables it. Where pytest loads no plugins by itself, pa
 `-p dtensor_rules.testing` or put `pytest_plugins = ["dtensor_rules.testing"]` in conftest.py.
 """
 
-from dtensor_rules.checking._real_ranks import assert_matches_one_process
+from dtensor_rules.checking.job._real_ranks import assert_matches_one_process
 
 __all__ = ["assert_matches_one_process"]
 

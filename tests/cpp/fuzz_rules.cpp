@@ -8,9 +8,9 @@
 #include <random>
 #include <string_view>
 
-#include "rules/errors.h"
-#include "rules/moves.h"
-#include "rules/plan.h"
+#include "notation/errors.h"
+#include "plan/moves.h"
+#include "plan/plan.h"
 
 namespace dtensor_rules {
 namespace {

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
 import dtensor_rules as dr
-from dtensor_rules.sharding._registry import callee_of
+from dtensor_rules.sharding.internals import callee_of
 from tests.distributed.support import Kernel, assert_same, collectives, randn, spread
 
 pytestmark = pytest.mark.distributed(world_size=4)

@@ -7,10 +7,15 @@ import pytest
 import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 
-from dtensor_rules.sharding._checked_rule import CheckedRule
-from dtensor_rules.sharding._layouts import layout_of
-from dtensor_rules.sharding._operands import Operand, make_plan
-from dtensor_rules.sharding._signature import Signature
+from dtensor_rules import _C
+from dtensor_rules.sharding.internals import (
+    CheckedRule,
+    KernelFacts,
+    Operand,
+    Signature,
+    layout_of,
+    make_plan,
+)
 from tests.distributed.random_rules import Case
 
 ANY = Signature("f", [], more_keywords=True)
@@ -18,10 +23,18 @@ ANY = Signature("f", [], more_keywords=True)
 
 def plan_for(rule, mesh, tensors, **numbers):
     operands = [
-        Operand(name, -1, 0, shape, torch.float32, layout_of(placements, mesh), name == "out")
+        Operand(name, -1, 0, shape, torch.float32, layout_of(placements, mesh))
         for name, (shape, placements) in tensors.items()
     ]
-    return make_plan("f", CheckedRule(rule, ANY, True), mesh, operands, (), numbers)
+    return make_plan(
+        "f",
+        CheckedRule(rule, ANY, True),
+        KernelFacts(frozenset(["out"])),
+        mesh,
+        operands,
+        (),
+        numbers,
+    )
 
 
 @pytest.mark.parametrize("mesh", [(2,), (3,), (2, 2), (2, 3), (4, 2), (2, 2, 2)], ids=str)
@@ -62,4 +75,4 @@ def test_inputs_that_fit_move_nowhere_on_a_large_mesh():
     rule = "a[m k], b[k n] -> sum[m n]; linear a, b"
     plan = plan_for(rule, mesh, {"a": ((64, 64), a), "b": ((64, 64), b)})
     assert plan.choices(0) == ["m", "n", "k", "linear a"] * 3
-    assert not plan.moves([0] * 12)
+    assert not _C.Program(plan, [0] * 12).report_moves()

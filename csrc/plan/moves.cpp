@@ -1,0 +1,189 @@
+#include "plan/moves.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace dtensor_rules {
+namespace {
+
+using Kind = Move::Kind;
+
+class Mover {
+ public:
+  Mover(const Shape& shape, int64_t item_bytes, const Layout& from, const Layout& to,
+        const Mesh& mesh, const Coordinate* coordinate)
+      : shape_(&shape),
+        item_bytes_(item_bytes),
+        mesh_(&mesh),
+        coordinate_(coordinate),
+        held_(from),
+        wanted_(&to) {
+    const auto is_idle = [&](const Cut& cut) { return mesh[cut.mesh_dim] == 1; };
+    std::erase_if(held_.cuts, is_idle);
+    to_make_ = to.cuts;
+    std::erase_if(to_make_, is_idle);
+    // A cut stays when it and all earlier cuts of its dim are wanted, in this order.
+    for (const Cut& cut : held_.cuts) {
+      const auto next = std::ranges::find(to_make_, cut.dim, &Cut::dim);
+      if (!is_being_undone(cut.dim) && next != to_make_.end() && *next == cut) {
+        to_make_.erase(next);
+      } else {
+        to_undo_.push_back(cut);
+      }
+    }
+  }
+
+  std::vector<Move> run() && {
+    reduce([&](int mesh_dim) { return held_.pending[mesh_dim] == Pending::kForeign; });
+    while (!to_make_.empty() || !to_undo_.empty()) {
+      if (make(Kind::kSlice) || make(Kind::kReduceScatter) || make(Kind::kAllToAll)) {
+        continue;
+      }
+      reduce([&](int mesh_dim) { return wanted_->cut_on(mesh_dim) == nullptr; });
+      gather();
+    }
+    reduce([](int /*mesh_dim*/) { return true; });
+    for (int mesh_dim = 0; std::cmp_less(mesh_dim, mesh_->size()); ++mesh_dim) {
+      if (differs(mesh_dim)) {
+        add(Kind::kToPartial, mesh_dim).pending = wanted_->pending[mesh_dim];
+      }
+    }
+    return std::move(moves_);
+  }
+
+ private:
+  [[nodiscard]] bool is_being_undone(int dim) const {
+    return std::ranges::find(to_undo_, dim, &Cut::dim) != to_undo_.end();
+  }
+
+  [[nodiscard]] bool is_innermost(const Cut& cut) const {
+    return *std::ranges::find(held_.cuts.rbegin(), held_.cuts.rend(), cut.dim, &Cut::dim) == cut;
+  }
+
+  // A foreign reduction may change values even on one rank: an embedding's applies a mask.
+  [[nodiscard]] bool differs(int mesh_dim) const {
+    return held_.pending[mesh_dim] != wanted_->pending[mesh_dim] &&
+           ((*mesh_)[mesh_dim] > 1 || held_.pending[mesh_dim] == Pending::kForeign);
+  }
+
+  [[nodiscard]] double shard_bytes() const {
+    return local_bytes(*shape_, item_bytes_, held_.cuts, *mesh_);
+  }
+  [[nodiscard]] double peers(int mesh_dim) const {
+    return static_cast<double>((*mesh_)[mesh_dim] - 1);
+  }
+
+  Move& add(Kind kind, int mesh_dim) {
+    Move& move = moves_.emplace_back();
+    move.kind = kind;
+    move.mesh_dim = mesh_dim;
+    return move;
+  }
+
+  void undo(Cut cut, Move& move) {
+    std::erase(to_undo_, cut);
+    std::erase(held_.cuts, cut);
+    move.undone = cut;
+    if (coordinate_ != nullptr) {
+      move.joined_length =
+          local_length((*shape_)[cut.dim], cut.dim, held_.cuts, *mesh_, *coordinate_);
+    }
+  }
+
+  // Makes one wanted cut, if one is due that takes a move of this kind.
+  bool make(Kind kind) {
+    for (const Cut cut : to_make_) {
+      if (is_being_undone(cut.dim) || *std::ranges::find(to_make_, cut.dim, &Cut::dim) != cut) {
+        continue;
+      }
+      const Cut* held = held_.cut_on(cut.mesh_dim);
+      const Pending pending = held_.pending[cut.mesh_dim];
+      const Kind unless_cut = pending == Pending::kNone ? Kind::kSlice : Kind::kReduceScatter;
+      if (held == nullptr ? kind != unless_cut : kind != Kind::kAllToAll || !is_innermost(*held)) {
+        continue;
+      }
+      const Cut undone = held == nullptr ? Cut{} : *held;
+      std::erase(to_make_, cut);
+      held_.cuts.push_back(cut);
+      held_.pending[cut.mesh_dim] = Pending::kNone;
+      Move& move = add(kind, cut.mesh_dim);
+      move.made = cut;
+      move.pending = pending;
+      move.bytes = kind == Kind::kSlice ? 0 : peers(cut.mesh_dim) * shard_bytes();
+      if (kind == Kind::kAllToAll) {
+        undo(undone, move);
+      }
+      return true;
+    }
+    return false;
+  }
+
+  template <typename Predicate>
+  void reduce(const Predicate& is_due) {
+    for (int mesh_dim = 0; std::cmp_less(mesh_dim, mesh_->size()); ++mesh_dim) {
+      if (held_.pending[mesh_dim] != Pending::kNone && differs(mesh_dim) && is_due(mesh_dim)) {
+        Move& move = add(Kind::kAllReduce, mesh_dim);
+        move.pending = std::exchange(held_.pending[mesh_dim], Pending::kNone);
+        move.bytes = 2 * peers(mesh_dim) / (peers(mesh_dim) + 1) * shard_bytes();
+      }
+    }
+  }
+
+  // Undoes one cut. One that blocks a wanted cut goes first, as that shrinks the tensor again; one
+  // whose mesh dim is wanted on another dim goes last, as an all-to-all may yet serve it.
+  void gather() {
+    const Cut cut = *std::ranges::max_element(to_undo_, {}, [&](const Cut& candidate) {
+      const Cut* wanted = wanted_->cut_on(candidate.mesh_dim);
+      const bool blocks = std::ranges::find(to_make_, candidate.dim, &Cut::dim) != to_make_.end();
+      return std::array{is_innermost(candidate), blocks,
+                        wanted == nullptr || wanted->dim == candidate.dim};
+    });
+    Move& move = add(Kind::kAllGather, cut.mesh_dim);
+    move.bytes = peers(cut.mesh_dim) * shard_bytes();
+    undo(cut, move);
+  }
+
+  const Shape* shape_;
+  int64_t item_bytes_;
+  const Mesh* mesh_;
+  const Coordinate* coordinate_;
+  Layout held_;
+  const Layout* wanted_;
+  std::vector<Cut> to_undo_;
+  std::vector<Cut> to_make_;
+  std::vector<Move> moves_;
+};
+
+}  // namespace
+
+std::string_view to_string(Move::Kind kind) {
+  constexpr std::array<std::string_view, 6> kWords = {"slice", "to_partial", "all_gather", "all_reduce", "reduce_scatter", "all_to_all"};
+  return kWords.at(static_cast<size_t>(kind));
+}
+
+double local_bytes(const Shape& shape, int64_t item_bytes, const std::vector<Cut>& cuts,
+                   const Mesh& mesh) {
+  auto bytes = static_cast<double>(item_bytes);
+  for (int dim = 0; std::cmp_less(dim, shape.size()); ++dim) {
+    double length = shape[dim].weight();
+    for (const Cut& cut : cuts) {
+      if (cut.dim == dim) {
+        const auto pieces = static_cast<double>(cut.pieces);
+        length = pieces * std::ceil(length / (pieces * static_cast<double>(mesh[cut.mesh_dim])));
+      }
+    }
+    bytes *= length;
+  }
+  return bytes;
+}
+
+std::vector<Move> find_moves(const Shape& shape, int64_t item_bytes, const Layout& from,
+                             const Layout& to, const Mesh& mesh, const Coordinate* coordinate) {
+  if (from == to) {
+    return {};
+  }
+  return Mover(shape, item_bytes, from, to, mesh, coordinate).run();
+}
+
+}  // namespace dtensor_rules

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/split.h"
+
+namespace dtensor_rules {
+
+// Where a tensor lies while the kernel runs.
+struct Place {
+  Layout layout;
+  uint32_t divided = 0;  // a bit for each mesh dim whose ranks do different work on it
+
+  // Where its gradient lies. Along the divided mesh dims, Replicate and Partial swap: each rank's
+  // gradient of a replica is one term of a sum, and each term's gradient is the whole gradient.
+  [[nodiscard]] Place dual() const;
+};
+
+struct ResultPlace : Place {
+  Shape shape;  // global
+  Layout destination;
+  // For `mean`, the rank's share of the elements that were averaged.
+  Size share = 1;
+  Size total = 1;
+};
+
+// One rank's part of a factor.
+struct FactorShare {
+  std::string name;
+  Size size;
+  Size local_size;
+  Size offset;
+  std::vector<int> mesh_dims;  // that cut it, outermost first
+};
+
+// How a call runs: the same on every rank. What differs among ranks takes a coordinate.
+class Plan {
+ public:
+  // Throws ShardingError if the call contradicts the rule.
+  Plan(std::shared_ptr<const Rule> rule, Call call);
+  Plan(const Plan&) = delete;
+  Plan(Plan&&) = delete;
+  Plan& operator=(const Plan&) = delete;
+  Plan& operator=(Plan&&) = delete;
+  ~Plan() = default;
+
+  [[nodiscard]] const Rule& rule() const { return *rule_; }
+  [[nodiscard]] const Call& call() const { return call_; }
+  // One problem, or under `zip` one for each element of the lists.
+  [[nodiscard]] size_t problem_count() const { return problems_.size(); }
+
+  // A choice is written "" to replicate, as a factor's name, or as "linear a+b".
+  [[nodiscard]] std::vector<std::string> choices(size_t problem) const;
+  // Every choice that the rule leaves open for these sizes, whatever the operands' layouts.
+  [[nodiscard]] std::vector<std::string> possible_choices(size_t problem) const;
+  // Makes these choices, one per mesh dim, in every problem. False if something bars them, and then
+  // nothing changes.
+  bool force(const std::vector<std::string>& choices);
+  // The price of the current choices: see Costs.
+  [[nodiscard]] double cost() const;
+
+  [[nodiscard]] Place operand(size_t tensor) const;
+  // `element` is the position in a list result, or kNotInList. Without `local_shape`, sizes that
+  // only the kernel knows are guessed. Throws ShardingError if `local_shape` is not as planned.
+  [[nodiscard]] ResultPlace result(size_t index, int element, const Shape* local_shape,
+                                   const Coordinate& coordinate) const;
+  [[nodiscard]] std::vector<FactorShare> shares(const Coordinate& coordinate) const;
+  // Whether results may end up elsewhere than where the kernel leaves them.
+  [[nodiscard]] bool moves_results() const { return moves_results_; }
+  // A bit for each mesh dim that splits a factor: any, or a collective one.
+  [[nodiscard]] uint32_t splitting_mesh_dims(bool collective_only) const;
+  // Whether the shards of a problem have one shape on all ranks, or at least size 1 in the same dims.
+  [[nodiscard]] bool shards_are_alike(size_t problem) const;
+
+  // Why a tensor cannot stay as it is along a mesh dim.
+  [[nodiscard]] std::string reason(size_t tensor, int mesh_dim) const;
+
+ private:
+  struct OperandIndex {
+    size_t problem = 0;
+    int operand = 0;
+  };
+
+  void bind_problems();
+  void choose_splits();
+  [[nodiscard]] bool parts_a_mutated_tensor() const;
+  [[nodiscard]] bool problems_must_agree() const;
+  [[nodiscard]] uint32_t divided_mesh_dims(const Split& split) const;
+  [[nodiscard]] ResultPlace result_of(size_t problem, size_t index, const Shape* local_shape,
+                                      const Coordinate& coordinate) const;
+
+  std::shared_ptr<const Rule> rule_;
+  Call call_;
+  std::vector<Problem> problems_;
+  std::vector<Split> splits_;
+  std::vector<OperandIndex> indices_;  // by tensor
+  bool moves_results_ = false;
+};
+
+}  // namespace dtensor_rules

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/call.h"
+#include "notation/rule.h"
+
+namespace dtensor_rules {
+
+// A part of a dim. One that broadcasts has no factor. The size is unknown for a `_` of a result,
+// and where the call's sizes leave it open.
+struct Extent {
+  int factor = kNoFactor;
+  std::optional<Size> size;
+  Size guess = 1;  // stands in for an unknown size in costs
+};
+
+struct BoundDim {
+  std::vector<Extent> extents;
+  const Dim* written = nullptr;
+  int broadcasts = kNoFactor;  // the factor that this dim of size 1 stands in for
+};
+
+struct BoundPattern {
+  const Pattern* pattern = nullptr;  // null for a tensor that the rule omits
+  std::vector<BoundDim> dims;
+  bool shared = false;  // under `zip`, by all problems
+
+  // The dim that holds `factor`.
+  [[nodiscard]] std::optional<int> dim_of(int factor) const;
+};
+
+struct Operand : BoundPattern {
+  const TensorArgument* tensor = nullptr;
+  bool once = false;
+  bool kept = false;
+};
+
+struct Factor {
+  std::string name;  // `...[i]` for the i-th dim of the ellipses
+  std::optional<Size> size;
+  std::string whole_because;  // if not empty, why no mesh dim may split it
+  bool collective = false;
+  bool summed = false;       // splitting it leaves some result as a sum
+  bool contiguous = false;   // a rank's part must be one range, since its offset is used
+  bool packed = false;       // it is not the outermost part of some dim
+  bool only_even = false;    // it shares a result's dim with a part of unknown size
+  std::vector<Size> blocks;  // elements per step of the factor, where that is not 1
+};
+
+struct LinearGroup {
+  std::string name;  // of the choice that keeps it Partial
+  std::vector<int> operands;
+  std::string closed_because;
+};
+
+// A rule bound to the sizes of a call, or to one element of its lists under `zip`. It points into
+// both. The rule's factors come first, under the same indices.
+struct Problem {
+  std::vector<Factor> factors;
+  std::vector<Operand> operands;
+  std::vector<BoundPattern> results;
+  std::vector<LinearGroup> linear;
+  bool ranks_known = true;  // false when an `@` points at no dim: then results have any shape
+  // If set, where a result ends up that the kernel leaves in the given layout.
+  std::function<Layout(const Problem&, const Mesh&, const BoundPattern&, const Layout&)> destination;
+};
+
+// Bars a choice. The first reason given is the one that users see.
+template <typename... Pieces>
+void close(std::string& reason, const Pieces&... pieces) {
+  if (reason.empty()) {
+    reason = concat(pieces...);
+  }
+}
+
+// Matches the dims and finds the sizes. Throws ShardingError where they contradict the rule.
+Problem bind_problem(const Rule& rule, const Call& call, const std::vector<const TensorArgument*>& tensors);
+
+// Records what each factor and linear group of a bound problem allows.
+void restrict_splits(const Rule& rule, const Call& call, Problem& problem);
+
+}  // namespace dtensor_rules

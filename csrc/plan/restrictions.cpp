@@ -1,0 +1,143 @@
+#include <algorithm>
+#include <utility>
+
+#include "notation/errors.h"
+#include "plan/problem.h"
+
+namespace dtensor_rules {
+namespace {
+
+void note_position(Factor& factor, const BoundDim& dim, size_t position, bool is_result) {
+  Size block = 1;
+  for (size_t i = 0; i < dim.extents.size(); ++i) {
+    const std::optional<Size>& size = dim.extents[i].size;
+    if (i == position) {
+      continue;
+    }
+    if (!size) {
+      const auto unknown =
+          std::ranges::count_if(dim.extents, [](const auto& e) { return !e.size; });
+      factor.only_even = true;
+      factor.packed = factor.packed || i < position;
+      if (!is_result || unknown > 1) {
+        close(factor.whole_because, "the sizes do not tell where ", factor.name,
+              " lies in its dim");
+      }
+    } else if (!(*size > 0)) {
+      close(factor.whole_because, factor.name, " is part of an empty dim");
+    } else if (i < position) {
+      factor.packed = factor.packed || *size != 1;
+    } else {
+      block = block * *size;
+    }
+  }
+  if (block != 1) {
+    factor.blocks.push_back(block);
+  }
+}
+
+void note_dims(std::vector<Factor>& factors, const BoundPattern& bound, bool is_result) {
+  std::vector<int> seen;
+  for (const BoundDim& dim : bound.dims) {
+    for (size_t position = 0; position < dim.extents.size(); ++position) {
+      const int index = dim.extents[position].factor;
+      if (index == kNoFactor) {
+        continue;
+      }
+      Factor& factor = factors[index];
+      if (std::ranges::find(seen, index) != seen.end()) {
+        close(factor.whole_because, factor.name, " stands twice in one tensor");
+      }
+      if (bound.shared) {
+        close(factor.whole_because, "under zip, ", factor.name,
+              " is in a tensor outside the lists");
+      }
+      seen.push_back(index);
+      note_position(factor, dim, position, is_result);
+    }
+  }
+}
+
+// What follows for a factor from the tensors that lack it. A collective answers for all of that.
+void note_absence(const Call& call, Problem& problem, int index) {
+  Factor& factor = problem.factors[index];
+  const bool gradients = std::ranges::any_of(call.tensors, &TensorArgument::derives_gradient);
+  for (size_t i = 0; i < problem.results.size(); ++i) {
+    const Combine combine = problem.results[i].pattern->combine;
+    if (problem.results[i].dim_of(index)) {
+      continue;
+    }
+    factor.summed = factor.summed || combine == Combine::kSum;
+    if (gradients && (combine == Combine::kMax || combine == Combine::kMin)) {
+      close(factor.whole_because, "the gradient of a ", to_string(combine), " over ", factor.name,
+            " cannot be derived from shards");
+    }
+    if (combine == Combine::kMean && call.zipped && call.results[i] != ResultKind::kList) {
+      close(factor.whole_because, "under zip, result ", i, " may be a mean over all the tensors");
+    }
+  }
+  for (const Operand& operand : problem.operands) {
+    if (operand.tensor->mutated() && !operand.dim_of(index)) {
+      close(factor.whole_because, operand.tensor->label(), " is mutated and lacks ", factor.name);
+    }
+    if (operand.once && operand.shared && factor.summed) {
+      close(factor.whole_because, "under zip, ", operand.tensor->label(),
+            " serves all the tensors");
+    }
+  }
+}
+
+void restrict_group(const Call& call, const Problem& problem, LinearGroup& group) {
+  std::string& reason = group.closed_because;
+  reason = call.whole_because;
+  for (int i = 0; std::cmp_less(i, problem.operands.size()); ++i) {
+    const Operand& operand = problem.operands[i];
+    const TensorArgument& tensor = *operand.tensor;
+    const bool member = std::ranges::find(group.operands, i) != group.operands.end();
+    if (!member && tensor.mutated()) {
+      close(reason, tensor.label(), " is mutated and is not in the linear group");
+    }
+    if (operand.shared && (member || operand.once || tensor.derives_gradient)) {
+      close(reason, "under zip, ", tensor.label(), " serves all the tensors");
+    }
+  }
+  for (const BoundPattern& result : problem.results) {
+    const Combine combine = result.pattern->combine;
+    if (combine == Combine::kMax || combine == Combine::kMin || combine == Combine::kSame) {
+      close(reason, "a result marked ", to_string(combine), " is not a sum over ranks");
+    }
+    if (result.shared) {
+      close(reason, "under zip, one result serves all the tensors");
+    }
+  }
+}
+
+}  // namespace
+
+void restrict_splits(const Rule& rule, const Call& call, Problem& problem) {
+  for (Factor& factor : problem.factors) {
+    factor.whole_because = call.whole_because;
+    if (!factor.size) {
+      close(factor.whole_because, "this call does not tell the size of ", factor.name);
+    }
+  }
+  for (const auto& clause : rule.clauses) {
+    clause->constrain(rule, call, problem);
+  }
+  for (const Operand& operand : problem.operands) {
+    note_dims(problem.factors, operand, /*is_result=*/false);
+  }
+  for (const BoundPattern& result : problem.results) {
+    note_dims(problem.factors, result, /*is_result=*/true);
+  }
+  for (int index = 0; std::cmp_less(index, problem.factors.size()); ++index) {
+    if (!problem.factors[index].collective) {
+      note_absence(call, problem, index);
+    }
+  }
+  for (LinearGroup& group : problem.linear) {
+    restrict_group(call, problem, group);
+  }
+}
+
+}  // namespace dtensor_rules

@@ -1,0 +1,108 @@
+// The members of Plan that check what a kernel returned and say how it lies on the mesh.
+
+#include <algorithm>
+#include <utility>
+
+#include "notation/errors.h"
+#include "plan/plan.h"
+
+namespace dtensor_rules {
+namespace {
+
+// Symbolic sizes are compared by their examples, which adds no guard.
+bool contradicts(const Size& found, const Size& planned, bool exact) {
+  const auto value = found.example();
+  const auto unit = planned.example();
+  return value && unit && (exact || *unit == 0 ? *value != *unit : *value % *unit != 0);
+}
+
+}  // namespace
+
+ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_shape,
+                            const Coordinate& coordinate) const {
+  const Problem& bound = problems_[problem];
+  const Split& split = splits_[problem];
+  BoundPattern result = bound.results.at(index);
+  const auto mismatch = [&](const std::string& detail) {
+    return ShardingError(concat("result ", index, " has shape ", *local_shape,
+                                " on this rank, which does not fit ",
+                                to_string(*rule_, *result.pattern), ": ", detail,
+                                ". Correct the rule; _ stands for any size."));
+  };
+  if (local_shape != nullptr && !bound.ranks_known) {
+    return {{}, *local_shape, {}};
+  }
+  if (local_shape != nullptr && local_shape->size() != result.dims.size()) {
+    throw mismatch(concat("that has ", result.dims.size(), " dims"));
+  }
+  for (size_t dim = 0; local_shape != nullptr && dim < result.dims.size(); ++dim) {
+    Size known = 1;
+    Extent* unknown = nullptr;
+    for (Extent& extent : result.dims[dim].extents) {
+      if (extent.size) {
+        known =
+            known * local_length(*extent.size, extent.factor, split.cuts, call_.mesh, coordinate);
+      } else {
+        unknown = &extent;
+      }
+    }
+    const Size& found = (*local_shape)[dim];
+    if (contradicts(found, known, /*exact=*/unknown == nullptr)) {
+      throw mismatch(
+          concat("dim ", dim, " should be ", unknown == nullptr ? "" : "a multiple of ", known));
+    }
+    if (unknown != nullptr && known.example() != 0) {
+      unknown->size = found / known;
+    }
+  }
+  ResultPlace place{{result_layout(bound, call_.mesh, split, result), divided_mesh_dims(split)},
+                    known_shape(result), {}};
+  // A `_` in front of a split factor that turns out empty leaves no pieces.
+  for (Cut& cut : place.layout.cuts) {
+    cut.pieces = std::max<int64_t>(cut.pieces, 1);
+  }
+  place.destination = destination_of(bound, call_.mesh, result, place.layout);
+  for (int factor = 0; std::cmp_less(factor, bound.factors.size()); ++factor) {
+    const auto cut = std::ranges::find(split.cuts, factor, &Cut::dim);
+    if (result.pattern->combine == Combine::kMean && cut != split.cuts.end() &&
+        place.layout.pending[cut->mesh_dim] != Pending::kNone) {
+      const Size size = bound.factors[factor].size.value_or(1);
+      place.share = place.share * local_length(size, factor, split.cuts, call_.mesh, coordinate);
+      place.total = place.total * size;
+    }
+  }
+  return place;
+}
+
+ResultPlace Plan::result(size_t index, int element, const Shape* local_shape,
+                         const Coordinate& coordinate) const {
+  if (!call_.zipped || problems_.size() == 1) {
+    return result_of(0, index, local_shape, coordinate);
+  }
+  if (element != kNotInList) {
+    if (std::cmp_greater_equal(element, problems_.size())) {
+      throw ShardingError(concat("result ", index, " has more than the ", problems_.size(),
+                                 " tensors of each list, so the rule cannot say zip."));
+    }
+    return result_of(static_cast<size_t>(element), index, local_shape, coordinate);
+  }
+  ResultPlace place = result_of(0, index, local_shape, coordinate);
+  for (size_t problem = 0; problem < problems_.size(); ++problem) {
+    const ResultPlace other = result_of(problem, index, local_shape, coordinate);
+    const auto is_linear = [](Choice choice) { return choice.kind == Choice::Kind::kLinear; };
+    if (!other.layout.cuts.empty() || std::ranges::any_of(splits_[problem].choices, is_linear)) {
+      throw ShardingError(concat("result ", index,
+                                 " is one tensor for all the lists, which were "
+                                 "divided one by one. Write _ for its dims, and drop linear."));
+    }
+    place.divided |= other.divided;
+    for (size_t mesh_dim = 0; mesh_dim < call_.mesh.size(); ++mesh_dim) {
+      place.layout.pending[mesh_dim] =
+          std::max(place.layout.pending[mesh_dim], other.layout.pending[mesh_dim]);
+    }
+  }
+  place.destination = place.layout;
+  return place;
+}
+
+}  // namespace dtensor_rules

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "program/steps.h"
+
+namespace dtensor_rules {
+
+// What one tensor argument goes through.
+struct OperandSteps {
+  Path entry;
+  // An earlier operand whose shard serves for this one too, as it is the same tensor at the same
+  // place; or this one.
+  size_t source = 0;
+  Access access = Access::kRead;  // the strongest among the operands that share the shard
+  // A write that is not declared would be lost, or would leave replicas unequal.
+  bool read_only = false;
+  // Runs after every call, if the operand has moved and may have been written to.
+  std::optional<Path> write_back;
+};
+
+// One move of a program, as `explain` shows it.
+struct MoveReport {
+  std::string tensor;
+  Move move;
+  std::string why;
+};
+
+// One rank's steps for a plan. The operands' entries run first, then the call's steps, then the
+// write-backs, and last the path of each result.
+class Program {
+ public:
+  // `plan` must not be forced afterwards.
+  Program(std::shared_ptr<const Plan> plan, Coordinate coordinate);
+
+  [[nodiscard]] const Plan& plan() const { return *plan_; }
+  [[nodiscard]] const Rank& rank() const { return rank_; }
+  [[nodiscard]] const std::vector<OperandSteps>& operands() const { return operands_; }
+  [[nodiscard]] const std::vector<CallStep>& steps() const { return steps_; }
+  // Whether any ranks do different work.
+  [[nodiscard]] bool divided() const { return divided_; }
+  // Whether some tensor is redistributed by a collective.
+  [[nodiscard]] bool communicates() const { return communicates_ || communicates_after_kernel_; }
+  [[nodiscard]] bool communicates_after_kernel() const { return communicates_after_kernel_; }
+
+  [[nodiscard]] bool moves_operands() const { return moves_operands_; }
+
+  // What the kernel returned. Only then are the sizes of `_` known.
+  struct Returned {
+    Shape local_shape;
+    int64_t item_bytes = 0;
+    bool contiguous = true;
+    // A bit for each mesh dim along which a replicated result's gradient stays whole.
+    uint32_t whole_gradient = 0;
+  };
+  // Throws ShardingError if the result contradicts the rule. With null, unknown sizes are guessed.
+  [[nodiscard]] Path result(size_t index, int element, const Returned* returned) const;
+  [[nodiscard]] Path write_back(size_t operand) const;
+
+  // The elements of a result that have paths of their own: one for each problem, or kNotInList.
+  [[nodiscard]] std::vector<int> result_elements() const;
+  [[nodiscard]] std::vector<MoveReport> report_moves() const;
+  // A sentence for each of the call's steps that is more than calling the kernel.
+  [[nodiscard]] std::vector<std::string> report_steps() const;
+
+ private:
+  void add_operands();
+
+  std::shared_ptr<const Plan> plan_;
+  Rank rank_;
+  std::vector<OperandSteps> operands_;
+  std::vector<CallStep> steps_;
+  bool divided_ = false;
+  bool communicates_ = false;
+  bool communicates_after_kernel_ = false;
+  bool moves_operands_ = false;
+};
+
+// What a clause lowers into.
+class Builder {
+ public:
+  Builder(const Plan& plan, const Rank& rank) : plan(&plan), rank(&rank) {}
+
+  // This rank's part of a factor, if that is split.
+  [[nodiscard]] std::optional<FactorShare> split_share(const std::string& factor) const;
+
+  const Plan* plan;
+  const Rank* rank;
+  std::vector<CallStep> before_call;
+  CallKernel call;
+};
+
+}  // namespace dtensor_rules

@@ -1,0 +1,133 @@
+#include "runtime/collectives.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/view_as_complex.h>
+#include <ATen/ops/view_as_real.h>
+#include <c10/util/ScopeExit.h>
+
+#include <utility>
+
+#include "runtime/symbols.h"
+
+namespace dtensor_rules::collectives {
+namespace {
+
+thread_local bool running = false;
+
+c10::OperatorHandle functional(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(("_c10d_functional::" + name).c_str(), "");
+}
+
+// Calls are boxed, since the type of the group's name differs between torch versions.
+template <typename... Options>
+at::Tensor send(const c10::OperatorHandle& op, const LocalMesh& mesh, int mesh_dim,
+                const at::Tensor& tensor, const Options&... options) {
+  static const c10::OperatorHandle wait = functional("wait_tensor");
+  torch::jit::Stack stack{tensor, options..., mesh.groups.at(mesh_dim)};
+  running = true;
+  const auto reset = c10::make_scope_exit([] { running = false; });
+  host->without_lock([&] {
+    op.callBoxed(stack);
+    wait.callBoxed(stack);
+  });
+  return std::move(stack[0]).toTensor();
+}
+
+// What both gloo and NCCL take.
+bool is_native(at::ScalarType type) {
+  return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble ||
+         type == at::kChar || type == at::kByte || type == at::kInt || type == at::kLong;
+}
+
+bool is_empty(const at::Tensor& tensor) {
+  return to_size(tensor.sym_numel()) == 0;
+}
+
+// Moves the elements of `tensor` unchanged, and returns what arrives in the given shape.
+template <typename Send>
+at::Tensor copy(const at::Tensor& tensor, c10::SymIntArrayRef shape, const Send& send) {
+  if (is_empty(tensor)) {
+    return tensor.new_empty_symint(shape);
+  }
+  const at::ScalarType type = tensor.scalar_type();
+  const bool lazy = tensor.is_conj() || tensor.is_neg();
+  const at::Tensor dense = (lazy ? tensor.resolve_conj().resolve_neg() : tensor).contiguous();
+  if (is_native(type)) {
+    return send(dense.dim() == 0 ? dense.view(-1) : dense).view_symint(shape);
+  }
+  if (type == at::kBool) {
+    return send(dense.view(-1).to(at::kByte)).to(type).view_symint(shape);
+  }
+  return send(dense.view(-1).view(at::kByte)).view(type).view_symint(shape);
+}
+
+template <typename Send>
+at::Tensor reduce(const at::Tensor& tensor, Pending op, int64_t ranks, const Send& send) {
+  const at::ScalarType type = tensor.scalar_type();
+  if (op == Pending::kAverage) {  // gloo has none
+    return reduce(tensor, Pending::kSum, ranks, send).div(ranks).to(type);
+  }
+  const std::string name(to_string(op));
+  if (is_native(type)) {
+    return send(tensor.contiguous(), name);
+  }
+  if (tensor.is_complex()) {
+    if (op != Pending::kSum) {
+      throw ShardingError(concat("complex tensors have no ", name, " over ranks. Only sums are possible."));
+    }
+    return at::view_as_complex(send(at::view_as_real(tensor.resolve_conj()).contiguous(), name));
+  }
+  if (type == at::kBool) {
+    const bool any = op == Pending::kSum || op == Pending::kMax;
+    return send(tensor.to(at::kByte).contiguous(), any ? "max" : "min").to(type);
+  }
+  return send(tensor.to(tensor.is_floating_point() ? at::kFloat : at::kLong).contiguous(), name).to(type);
+}
+
+}  // namespace
+
+at::Tensor all_gather(const at::Tensor& tensor, const LocalMesh& mesh, int mesh_dim) {
+  static const c10::OperatorHandle op = functional("all_gather_into_tensor");
+  const int64_t ranks = mesh.mesh[mesh_dim];
+  at::SymDimVector shape{c10::SymInt(ranks)};
+  shape.append(tensor.sym_sizes().begin(), tensor.sym_sizes().end());
+  return copy(tensor, shape,
+              [&](const at::Tensor& dense) { return send(op, mesh, mesh_dim, dense, ranks); });
+}
+
+at::Tensor all_to_all(const at::Tensor& stacked, const LocalMesh& mesh, int mesh_dim) {
+  static const c10::OperatorHandle op = functional("all_to_all_single");
+  const int64_t ranks = mesh.mesh[mesh_dim];
+  const std::vector<int64_t> ones(ranks, 1);
+  return copy(stacked, stacked.sym_sizes(), [&](const at::Tensor& dense) {
+    return send(op, mesh, mesh_dim, dense.view({ranks, -1}), ones, ones);
+  });
+}
+
+at::Tensor all_reduce(const at::Tensor& tensor, Pending op, const LocalMesh& mesh, int mesh_dim) {
+  static const c10::OperatorHandle handle = functional("all_reduce");
+  if (is_empty(tensor)) {
+    return tensor.clone();
+  }
+  return reduce(tensor, op, mesh.mesh[mesh_dim], [&](const at::Tensor& dense, const std::string& name) {
+    return send(handle, mesh, mesh_dim, dense, name);
+  });
+}
+
+at::Tensor reduce_scatter(const at::Tensor& stacked, Pending op, const LocalMesh& mesh,
+                          int mesh_dim) {
+  static const c10::OperatorHandle handle = functional("reduce_scatter_tensor");
+  if (is_empty(stacked)) {
+    return stacked.select(0, 0).clone();
+  }
+  const int64_t ranks = mesh.mesh[mesh_dim];
+  return reduce(stacked, op, ranks, [&](const at::Tensor& dense, const std::string& name) {
+           return send(handle, mesh, mesh_dim, dense, name, ranks);
+         }).select(0, 0);
+}
+
+bool is_running() {
+  return running;
+}
+
+}  // namespace dtensor_rules::collectives

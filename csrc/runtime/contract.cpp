@@ -1,0 +1,187 @@
+// The members of Frame that hold a kernel to what its rule and `mutates=` declare.
+
+#include <algorithm>
+
+#include "runtime/frame.h"
+#include "runtime/symbols.h"
+#include "runtime/views.h"
+
+namespace dtensor_rules {
+namespace {
+
+uint32_t version_of(const at::Tensor& tensor) {
+  const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  return counter.enabled() ? counter.current_version() : 0;
+}
+
+at::SymDimVector geometry_of(const at::Tensor& tensor) {
+  at::SymDimVector geometry;
+  if (tensor.layout() == at::kStrided) {
+    geometry.append(tensor.sym_sizes().begin(), tensor.sym_sizes().end());
+    geometry.append(tensor.sym_strides().begin(), tensor.sym_strides().end());
+  }
+  return geometry;
+}
+
+}  // namespace
+
+// The kernel would not see its own write in the other operand, or autograd would not.
+void Frame::refuse_overlap(size_t written) const {
+  const Paths& entries = *executable_->entries;
+  if (!program().moves_operands() && !executable_->records) {
+    return;
+  }
+  const at::Tensor& local = operands_[written].local;
+  if (!local.has_storage() || local.storage().use_count() == 1) {
+    return;
+  }
+  const auto& tensors = program().plan().call().tensors;
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    // Under zip, only one element of the lists meets another.
+    const bool meets = !program().plan().call().zipped || tensors[i].index == tensors[written].index;
+    if (meets && i != written && entries[i] &&
+        (entries[i]->moves() || entries[written]->moves() || tensors[i].derives_gradient) &&
+        may_overlap(local, operands_[i].local)) {
+      throw ShardingError(concat(tensors[written].label(), " is written to and shares memory with ", tensors[i].label(),
+                                 ", which the write would not reach once they move or carry "
+                                 "gradients. Pass the same tensor for both, or a clone for one."));
+    }
+  }
+}
+
+void Frame::watch_kernel() {
+  const std::vector<OperandSteps>& operands = program().operands();
+  const bool compares = executable_->compares && executable_->schedule.is_due(flags_) &&
+                        !(device().is_cuda() && host->captures_cuda_graph());
+  before_.resize(shards_.size());
+  for (size_t i = 0; i < shards_.size(); ++i) {
+    const at::Tensor& shard = shards_[i];
+    if (!shard.defined() || (is_op() && operands[i].access != Access::kMutate)) {
+      continue;
+    }
+    before_[i].version = version_of(shard);
+    before_[i].history = executable_->records ? shard.grad_fn().get() : nullptr;
+    before_[i].geometry = geometry_of(shard);
+    if (compares && operands[i].read_only) {
+      snapshots_.emplace_back(i, Snapshot(shard));
+    }
+  }
+  if (executable_->watches_draws && !executable_->traced) {
+    mark_ = generator_mark(device());
+  }
+  if ((executable_->watches_draws && executable_->traced && !is_op()) || (peers_ && executable_->records)) {
+    ops_.emplace();
+  }
+}
+
+void Frame::check_kernel() {
+  seeded_.reset();
+  const bool drew = executable_->watches_draws &&
+                    (executable_->traced ? ops_ && ops_->saw_draw() : mark_ != generator_mark(device()));
+  if (peers_) {
+    links_ = peers_->take_links();
+    if (executable_->records) {
+      settle_shared_gradients(*running_);
+    }
+  }
+  ops_.reset();
+  check_writes();
+  if (drew) {
+    throw ContractError(
+        "drew random numbers, so equal seeds would repeat them in every shard, and unequal seeds "
+        "would make replicas differ. Add '; random' to the rule. If another thread drew them, give "
+        "that thread a torch.Generator of its own.");
+  }
+}
+
+void Frame::check_writes() {
+  const std::vector<OperandSteps>& operands = program().operands();
+  const auto refuse = [&](size_t i) {
+    const TensorArgument& tensor = program().plan().call().tensors[i];
+    const bool moves = operands[i].entry.moves();
+    std::string mutates;
+    for (const TensorArgument& other : program().plan().call().tensors) {
+      mutates += other.mutated() && other.index <= 0 ? "'" + other.parameter + "', " : "";
+    }
+    throw ContractError(concat("wrote to ", tensor.label(), ", which ",
+                               moves ? "it got as a moved copy" : "ranks with other shards of the work hold too",
+                               ". Say so: wrap(..., mutates=[", mutates, "'", tensor.parameter,
+                               "']), or add '; scratch ", tensor.name, "' to the rule if nobody reads it afterwards."));
+  };
+  for (size_t i = 0; i < shards_.size(); ++i) {
+    if (shards_[i].defined() && (!is_op() || operands[i].access == Access::kMutate)) {
+      before_[i].written = version_of(shards_[i]) != before_[i].version;
+      before_[i].reshaped = (before_[i].written || is_op()) &&
+                            to_shape(geometry_of(shards_[i])) != to_shape(before_[i].geometry);
+    }
+  }
+  std::optional<size_t> culprit;
+  for (const auto& [i, snapshot] : snapshots_) {
+    culprit = !culprit && snapshot.differs() ? i : culprit;
+  }
+  for (size_t i = 0; i < shards_.size() && !culprit; ++i) {
+    // Views of one tensor share a version counter, so a write to one shows in the other too.
+    const auto explains = [&](size_t other) {
+      return before_[other].written && !operands[other].read_only && !before_[i].reshaped &&
+             operands_[i].local.is_alias_of(operands_[other].local) && !may_overlap(shards_[i], shards_[other]);
+    };
+    bool unexplained = operands[i].read_only && before_[i].written;
+    for (size_t other = 0; unexplained && other < shards_.size(); ++other) {
+      unexplained = !explains(other);
+    }
+    culprit = unexplained ? std::optional(i) : std::nullopt;
+  }
+  if (culprit) {
+    for (const auto& [i, snapshot] : snapshots_) {
+      snapshot.restore();
+    }
+    refuse(*culprit);
+  }
+  if (executable_->compares) {
+    executable_->schedule.note_pass(flags_, !snapshots_.empty());
+  }
+  snapshots_.clear();
+}
+
+void Frame::check_captured(std::span<const Result> results) const {
+  if (is_op() || !program().divided() || !c10::GradMode::is_enabled()) {
+    return;
+  }
+  std::vector<at::Tensor> ends;
+  for (const Result& result : results) {
+    if (result.tensor.requires_grad()) {
+      ends.push_back(result.tensor);
+    }
+  }
+  for (size_t i = 0; i < shards_.size(); ++i) {
+    if (before_[i].written && shards_[i].requires_grad()) {
+      ends.push_back(shards_[i]);
+    }
+  }
+  if (const at::Tensor leaf = find_captured(ends, entry_.function.get()); leaf.defined()) {
+    throw ContractError(concat("uses a tensor of shape ", to_shape(leaf.sym_sizes()),
+                               " that needs a gradient and is not an argument, so each rank would "
+                               "get only its own part of that gradient. Pass the tensor as an argument."));
+  }
+}
+
+// The backward of `shard`'s collectives expects one term of a shared result's gradient, and that of
+// an autograd.Function around them the whole. What else a function does, only the rule can tell.
+void Frame::settle_shared_gradients(const CallKernel& step) {
+  if (step.expects != Expectation::kUnstated) {
+    whole_gradient_ = step.expects == Expectation::kWhole ? step.collective_dims : 0;
+    return;
+  }
+  const bool mixed = (peers_->used_in_function & peers_->used_with_gradient) != 0;
+  if (ops_->saw_communication() || mixed) {
+    throw ShardingError(concat(
+        "the collective function ",
+        mixed ? "uses shard both inside and outside an autograd.Function" : "reaches other ranks without shard",
+        ", so the rule must say what its backward pass expects for a result that the ranks share. "
+        "Add '; backward whole' if each rank takes the whole gradient, as vocabulary-parallel losses "
+        "do, or '; backward term' if backward sums it over the ranks."));
+  }
+  whole_gradient_ = peers_->used_in_function;
+}
+
+}  // namespace dtensor_rules

@@ -1,0 +1,139 @@
+#include "runtime/frame.h"
+
+#include <ATen/ops/randint.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/collectives.h"
+#include "runtime/symbols.h"
+
+namespace dtensor_rules {
+
+Executable::Executable(std::shared_ptr<const Program> program, Site site, bool traced)
+    : program(std::move(program)), site(std::make_shared<Site>(std::move(site))), traced(traced) {
+  const Call& call = this->program->plan().call();
+  auto paths = std::make_shared<Paths>();
+  for (const OperandSteps& operand : this->program->operands()) {
+    const bool own = operand.source == paths->size();
+    paths->push_back(own ? std::make_shared<BoundPath>(operand.entry, this->site) : nullptr);
+    compares = compares || (operand.read_only && !call.declares_writes && !traced);
+  }
+  entries = std::move(paths);
+  records = std::ranges::any_of(call.tensors, &TensorArgument::derives_gradient);
+  watches_draws = std::ranges::any_of(call.mesh, [](int64_t ranks) { return ranks > 1; }) &&
+                  std::ranges::none_of(this->program->steps(), [](const CallStep& step) {
+                    return std::holds_alternative<Reseed>(step);
+                  });
+  results_.resize(call.results.size());
+}
+
+std::shared_ptr<BoundPath> Executable::result_path(size_t index, int element, const at::Tensor& local,
+                                                   uint32_t whole_gradient) {
+  const bool contiguous = local.is_contiguous_or_false();
+  const auto make = [&] {
+    const Program::Returned returned{to_shape(local.sym_sizes()), local.element_size(), contiguous,
+                                     whole_gradient};
+    return std::make_shared<BoundPath>(program->result(index, element, &returned), site);
+  };
+  if (local.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
+    return make();
+  }
+  c10::SmallVector<int64_t, 8> facts{local.element_size(), contiguous ? 1 : 0, whole_gradient};
+  facts.append(local.sizes().begin(), local.sizes().end());
+  const auto slot = static_cast<size_t>(element + 1);
+  if (slot < results_[index].size() && std::ranges::equal(results_[index][slot].facts, facts)) {
+    return results_[index][slot].path;
+  }
+  std::shared_ptr<BoundPath> path = make();
+  results_[index].resize(std::max(results_[index].size(), slot + 1));
+  results_[index][slot] = {{facts.begin(), facts.end()}, path};
+  return path;
+}
+
+std::shared_ptr<BoundPath> Executable::write_back(size_t operand) {
+  write_backs_.resize(entries->size());
+  if (!write_backs_[operand]) {
+    write_backs_[operand] = std::make_shared<BoundPath>(program->write_back(operand), site);
+  }
+  return write_backs_[operand];
+}
+
+Frame::Frame(std::shared_ptr<Executable> executable, std::span<const Sharded> operands, uint64_t flags)
+    : executable_(std::move(executable)), operands_(operands), flags_(flags) {
+  const Paths& entries = *executable_->entries;
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    if (program().operands()[i].access == Access::kMutate && entries[i]) {
+      refuse_overlap(i);
+    }
+  }
+  if (executable_->records) {
+    Entered entered = enter(executable_->entries, operands_);
+    shards_ = std::move(entered.shards);
+    entry_ = std::move(entered.link);
+    if (program().divided() && entry_.is_valid()) {
+      links_ = {entry_};
+    }
+    return;
+  }
+  shards_.resize(operands_.size());
+  const bool needs_versions = !is_op() && c10::InferenceMode::is_enabled();
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    const at::Tensor& local = operands_[i].local;
+    if (entries[i]) {
+      // Dynamo tells tensors apart by identity, so it gets new ones.
+      const bool as_it_is = !entries[i]->moves() && (is_op() || !(local.requires_grad() || executable_->traced));
+      shards_[i] = as_it_is ? local : entries[i]->enter(operands_[i]);
+      shards_[i] = needs_versions ? with_versions(shards_[i]) : std::move(shards_[i]);
+    }
+  }
+}
+
+at::Device Frame::device() const {
+  return std::ranges::find_if(operands_, [](const Sharded& operand) { return !!operand.distribution; })
+      ->local.device();
+}
+
+const CallKernel* Frame::run_to_kernel(Arguments& arguments) {
+  if (running_ != nullptr) {
+    check_kernel();
+    running_ = nullptr;
+  }
+  const std::vector<CallStep>& steps = program().steps();
+  while (running_ == nullptr && next_step_ < steps.size()) {
+    std::visit([&](const auto& step) { run(step, arguments); }, steps[next_step_++]);
+  }
+  return running_;
+}
+
+void Frame::run(const SetInt& step, Arguments& arguments) {
+  arguments.set(step);
+}
+
+// The draw moves the caller's generator on, and checkpointing restores that before it recomputes.
+// Ranks may have been seeded differently, so replicas agree on it.
+void Frame::run(const Reseed& step, Arguments& arguments) {
+  constexpr int64_t kSeeds = int64_t{1} << 62;
+  std::vector<at::Generator> generators = arguments.generators();
+  const auto options = at::TensorOptions(at::kLong);
+  seed_ = generators.empty() ? at::randint(kSeeds, {1}, options.device(at::kCPU))
+                             : at::randint(kSeeds, {1}, generators[0], options.device(generators[0].device()));
+  for (size_t i = 0; i < step.shared_along.size() && !device().is_meta(); ++i) {
+    seed_ = collectives::all_reduce(seed_.to(device()), Pending::kMax, *executable_->site->mesh, step.shared_along[i]);
+  }
+  seed_ = seed_.add(step.stream);
+  if (!executable_->traced) {
+    seeded_.emplace(seed_.item<int64_t>(), device(), std::move(generators));
+  }
+}
+
+void Frame::run(const CallKernel& step, Arguments& /*arguments*/) {
+  running_ = &step;
+  if (step.collective_dims != 0) {
+    peers_ = std::make_shared<Peers>(executable_->site->mesh, !is_op(), links_);
+  }
+  watch_kernel();
+}
+
+}  // namespace dtensor_rules

@@ -1,0 +1,145 @@
+// The interpreter: one call of a program, for an op or a function, eager or traced.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "program/program.h"
+#include "runtime/peers.h"
+#include "runtime/random.h"
+#include "runtime/watch.h"
+
+namespace dtensor_rules {
+
+// A program on a mesh. It holds no tensor, and serves all calls that agree in shapes and placements.
+class Executable {
+ public:
+  // `traced` says that the tensors are torch.compile's, and have no values.
+  Executable(std::shared_ptr<const Program> program, Site site, bool traced);
+
+  // Throws ShardingError if `local` contradicts the rule.
+  std::shared_ptr<BoundPath> result_path(size_t index, int element, const at::Tensor& local,
+                                         uint32_t whole_gradient);
+  std::shared_ptr<BoundPath> write_back(size_t operand);
+
+  const std::shared_ptr<const Program> program;
+  const std::shared_ptr<const Site> site;
+  const bool traced;
+  std::shared_ptr<const Paths> entries;  // null where an earlier operand's shard serves
+  bool records = false;                  // some operand's gradient follows from the program
+  bool watches_draws = false;
+  bool compares = false;  // a write through a pointer could be lost
+  CompareSchedule schedule;
+
+ private:
+  struct KnownResult {
+    std::vector<int64_t> facts;
+    std::shared_ptr<BoundPath> path;
+  };
+
+  std::vector<std::vector<KnownResult>> results_;  // by result, then by problem
+  Paths write_backs_;
+};
+
+// The arguments of a call other than its tensors.
+class Arguments {
+ public:
+  virtual void set(const SetInt& step) = 0;
+  virtual std::vector<at::Generator> generators() = 0;
+
+ protected:
+  ~Arguments() = default;
+};
+
+// A tensor that the kernel returned.
+struct Result {
+  static constexpr int kUnlisted = -1;
+
+  at::Tensor tensor;
+  int index = kUnlisted;  // among the rule's results
+  int element = kNotInList;
+};
+
+// The caller calls the kernel, so that Dynamo can trace it in between:
+//
+//   Frame frame(executable, operands, flags);
+//   while (frame.run_to_kernel(arguments)) results = kernel(frame.shard(0), ...);
+//   frame.finish(results);
+//
+// Errors are ShardingErrors, and the caller puts the op's name in front.
+class Frame {
+ public:
+  // `flags` is a hash of the bool and string arguments.
+  Frame(std::shared_ptr<Executable> executable, std::span<const Sharded> operands, uint64_t flags);
+
+  // Runs steps up to the next kernel call. Null if there is none left.
+  const CallKernel* run_to_kernel(Arguments& arguments);
+  // Writes back, and replaces each result by what the caller gets.
+  void finish(std::span<Result> results);
+
+  [[nodiscard]] const std::string& name() const { return executable_->site->name; }
+  [[nodiscard]] const at::Tensor& shard(size_t operand) const {
+    return shards_[program().operands()[operand].source];
+  }
+  // For the collective function.
+  [[nodiscard]] const std::shared_ptr<Peers>& peers() const { return peers_; }
+  // A traced graph cannot touch generators, so there the caller seeds the kernel with this.
+  [[nodiscard]] const at::Tensor& seed() const { return seed_; }
+
+ private:
+  // A shard as the kernel got it.
+  struct Before {
+    uint32_t version = 0;
+    const torch::autograd::Node* history = nullptr;
+    at::SymDimVector geometry;
+    bool written = false;
+    bool reshaped = false;
+  };
+
+  [[nodiscard]] const Program& program() const { return *executable_->program; }
+  [[nodiscard]] bool is_op() const { return program().plan().call().is_op; }
+  [[nodiscard]] at::Device device() const;
+
+  void run(const SetInt& step, Arguments& arguments);
+  void run(const Reseed& step, Arguments& arguments);
+  void run(const CallKernel& step, Arguments& arguments);
+
+  // The contract of a kernel: contract.cpp.
+  void refuse_overlap(size_t written) const;
+  void watch_kernel();
+  void check_kernel();
+  void check_writes();
+  void check_captured(std::span<const Result> results) const;
+  void settle_shared_gradients(const CallKernel& step);
+
+  // What the caller gets: outputs.cpp.
+  void write_back(size_t operand, bool returned);
+  void adopt_shape(size_t operand, std::span<const Result> results);
+  [[nodiscard]] std::optional<size_t> operand_holding(const at::Tensor& tensor);
+  [[nodiscard]] at::Tensor wrap_result(const Result& result, std::optional<size_t> holder);
+
+  std::shared_ptr<Executable> executable_;
+  std::span<const Sharded> operands_;
+  uint64_t flags_;
+  std::vector<at::Tensor> shards_;
+  c10::SmallVector<Before, 4> before_;
+  torch::autograd::Edge entry_;
+  Links links_;
+  size_t next_step_ = 0;
+  const CallKernel* running_ = nullptr;
+  uint32_t whole_gradient_ = 0;
+
+  std::shared_ptr<Peers> peers_;
+  at::Tensor seed_;
+  std::optional<SeededScope> seeded_;
+  GeneratorMark mark_{};
+  std::optional<OpWatch> ops_;
+  std::vector<std::pair<size_t, Snapshot>> snapshots_;
+  std::unordered_multimap<const void*, size_t> by_storage_;
+};
+
+}  // namespace dtensor_rules

@@ -1,0 +1,167 @@
+// The members of Frame that turn what a kernel has written and returned into what the caller gets.
+
+#include <ATen/MemoryOverlap.h>
+
+#include <algorithm>
+
+#include "runtime/frame.h"
+#include "runtime/views.h"
+
+namespace dtensor_rules {
+namespace {
+
+constexpr size_t kMaxScanned = 8;
+
+const void* storage_of(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+void note_write(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) {
+    tensor.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+}  // namespace
+
+void Frame::finish(std::span<Result> results) {
+  check_captured(results);
+  const std::vector<OperandSteps>& operands = program().operands();
+  c10::SmallVector<std::optional<size_t>, 4> holders;
+  c10::SmallVector<bool, 16> returned(shards_.size(), false);
+  for (const Result& result : results) {
+    const std::optional<size_t> holder = holders.emplace_back(operand_holding(result.tensor));
+    if (holder && result.tensor.is_same(shards_[*holder])) {
+      returned[*holder] = true;
+    }
+  }
+  for (size_t i = 0; i < shards_.size(); ++i) {
+    if (!shards_[i].defined() || operands[i].access == Access::kConst || operands[i].access == Access::kScratch) {
+      continue;
+    }
+    if (before_[i].reshaped) {
+      adopt_shape(i, results);
+    } else if (before_[i].written || operands[i].access == Access::kMutate || operands[i].write_back) {
+      write_back(i, returned[i]);
+    }
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    results[i].tensor = wrap_result(results[i], holders[i]);
+  }
+}
+
+void Frame::write_back(size_t operand, bool returned) {
+  const OperandSteps& steps = program().operands()[operand];
+  const Sharded& target = operands_[operand];
+  const at::Tensor& shard = shards_[operand];
+  const bool declared = steps.access == Access::kMutate;
+  const bool written = declared || before_[operand].written;
+  if (steps.write_back) {
+    // All ranks send, but what cannot take a write has only been read.
+    const bool writable = written || (at::has_internal_overlap(target.local) != at::MemOverlap::Yes &&
+                                      !(executable_->traced && target.tensor.requires_grad()) &&
+                                      (!target.local.is_inference() || c10::InferenceMode::is_enabled()));
+    const Sharded sink = writable ? target : Sharded{{}, target.local.new_empty_symint(target.local.sym_sizes()), nullptr};
+    executable_->write_back(operand)->leave(shard, &sink);
+  }
+  if (is_op() || !written) {
+    return;
+  }
+  // A shard with a history counts its versions with the operand, and the kernel may have saved it.
+  if (steps.write_back || (!executable_->records && !target.tensor.is_same(shard))) {
+    note_write(target.tensor);
+  }
+  if (!c10::GradMode::is_enabled()) {
+    return;
+  }
+  const bool changed = shard.grad_fn().get() != before_[operand].history;
+  // Other ranks' kernels may have given it a history where this one's has not.
+  const bool in_step = declared && !links_.empty() && is_differentiable(shard) &&
+                       (target.tensor.requires_grad() ? !target.tensor.is_leaf() : returned);
+  if (changed || in_step) {
+    if (!declared) {
+      refuse_overlap(operand);
+    }
+    adopt_history(executable_->write_back(operand), target.tensor, shard, links_, declared);
+  }
+}
+
+// The rule says how a shard lies after `resize_` or `unsqueeze_` only if it is also a result.
+void Frame::adopt_shape(size_t operand, std::span<const Result> results) {
+  const Sharded& target = operands_[operand];
+  const at::Tensor& shard = shards_[operand];
+  const auto result = std::ranges::find_if(results, [&](const Result& found) {
+    return found.index != Result::kUnlisted && found.tensor.is_same(shard);
+  });
+  const bool tracked = shard.requires_grad() && c10::GradMode::is_enabled();
+  if (result == results.end() || executable_->traced || !target.distribution ||
+      (tracked && target.tensor.requires_grad() && (target.tensor.is_view() || target.tensor.is_leaf()))) {
+    const c10::SymIntArrayRef geometry = before_[operand].geometry;
+    if (shard.is_same(target.local)) {
+      shard.unsafeGetTensorImpl()->set_sizes_and_strides(geometry.slice(0, geometry.size() / 2),
+                                                         geometry.slice(geometry.size() / 2));
+    }
+    throw ContractError(concat("changed the shape or the strides of ", program().operands()[operand].entry.label,
+                               " in place. Return a new tensor instead. Outside torch.compile, you "
+                               "can also return that DTensor as a result of the rule."));
+  }
+  const at::Tensor made = wrap_result({shard, result->index, result->element}, std::nullopt);
+  host->assign(target.tensor, made);
+  note_write(target.tensor);
+  if (made.requires_grad()) {
+    torch::autograd::impl::set_gradient_edge(target.tensor, torch::autograd::impl::gradient_edge(made));
+  }
+}
+
+// The operand whose shard is `tensor`, or else one that has all of its memory.
+std::optional<size_t> Frame::operand_holding(const at::Tensor& tensor) {
+  const void* storage = storage_of(tensor);
+  std::optional<size_t> found;
+  const auto is_it = [&](size_t i) {
+    const bool same = shards_[i].is_same(tensor);
+    found = same || (!found && lies_within(tensor, shards_[i])) ? i : found;
+    return same;
+  };
+  if (shards_.size() <= kMaxScanned) {
+    for (size_t i = 0; i < shards_.size() && !(storage_of(shards_[i]) == storage && shards_[i].defined() && is_it(i)); ++i) {
+    }
+    return found;
+  }
+  if (by_storage_.empty()) {
+    for (size_t i = 0; i < shards_.size(); ++i) {
+      if (shards_[i].defined()) {
+        by_storage_.emplace(storage_of(shards_[i]), i);
+      }
+    }
+  }
+  for (auto [match, end] = by_storage_.equal_range(storage); match != end && !is_it(match->second); ++match) {
+  }
+  return found;
+}
+
+at::Tensor Frame::wrap_result(const Result& result, std::optional<size_t> holder) {
+  at::Tensor local = result.tensor;
+  const OperandSteps* operand = holder ? &program().operands()[*holder] : nullptr;
+  const bool scratch = operand != nullptr && operand->access == Access::kScratch;
+  if (operand != nullptr && local.is_same(shards_[*holder]) &&
+      (result.index == Result::kUnlisted ||
+       (!scratch && (operand->access == Access::kMutate || (before_[*holder].written && operand->access == Access::kRead))))) {
+    return operands_[*holder].tensor;
+  }
+  if (result.index == Result::kUnlisted) {
+    throw ContractError("returned a tensor, but the rule has no result. Write its dims after ->.");
+  }
+  local = local.layout() == at::kStrided ? local : local.to_dense();
+  const std::shared_ptr<BoundPath> path =
+      executable_->result_path(result.index, result.element, local, whole_gradient_);
+  if (operand != nullptr && !scratch && !operand->entry.moves() && !before_[*holder].reshaped) {
+    const std::shared_ptr<BoundPath>& entry = (*executable_->entries)[*holder];
+    if (can_be_view(*entry, *path)) {
+      return wrap_view(operands_[*holder], entry, local, path, links_, !is_op() && c10::GradMode::is_enabled());
+    }
+    local = path->moves() ? local : local.clone(at::MemoryFormat::Contiguous);
+  }
+  return is_op() ? path->leave(local) : leave(path, local, links_);
+}
+
+}  // namespace dtensor_rules

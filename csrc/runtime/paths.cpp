@@ -1,0 +1,239 @@
+#include "runtime/paths.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "runtime/chunks.h"
+#include "runtime/collectives.h"
+#include "runtime/symbols.h"
+
+namespace dtensor_rules {
+namespace {
+
+// Rank 0 keeps the value. Dividing it instead would round, and turn integers into floats.
+at::Tensor to_partial(const at::Tensor& local, Pending op, int64_t rank) {
+  if (op == Pending::kForeign) {
+    throw ShardingError(
+        "a mutated tensor has a Partial placement that only DTensor can make. Redistribute it to "
+        "Replicate first.");
+  }
+  if (rank == 0 || (op != Pending::kSum && op != Pending::kProduct)) {
+    return local;
+  }
+  return op == Pending::kSum ? at::zeros_like(local) : at::ones_like(local);
+}
+
+at::Tensor run_move(at::Tensor local, const Move& move, const LocalMesh& mesh) {
+  using Kind = Move::Kind;
+  const int64_t ranks = mesh.mesh[move.mesh_dim];
+  const int64_t rank = mesh.coordinate[move.mesh_dim];
+  switch (move.kind) {
+    case Kind::kSlice:
+      return chunks::take(local, move.made, ranks, rank);
+    case Kind::kToPartial:
+      return to_partial(local, move.pending, rank);
+    case Kind::kAllReduce:
+      return collectives::all_reduce(local, move.pending, mesh, move.mesh_dim);
+    case Kind::kAllGather:
+      local = chunks::pad(local, move.joined_length, move.undone, ranks);
+      local = collectives::all_gather(local, mesh, move.mesh_dim);
+      return chunks::join(local, move.joined_length, move.undone, ranks);
+    default:
+      break;
+  }
+  const Size length = to_size(local.sym_size(move.made.dim));
+  if (move.kind == Kind::kReduceScatter) {
+    local = chunks::stack(local, move.made, ranks);
+    local = collectives::reduce_scatter(local, move.pending, mesh, move.mesh_dim);
+  } else {
+    local = chunks::stack(chunks::pad(local, move.joined_length, move.undone, ranks), move.made, ranks);
+    local = collectives::all_to_all(local, mesh, move.mesh_dim);
+    local = chunks::join(local, move.joined_length, move.undone, ranks);
+  }
+  return chunks::unpad(local, length, move.made, ranks, rank);
+}
+
+// Dense strides for `shape`, with the dims in the memory order of `local`, or contiguous for null.
+Shape dense_strides(const Shape& shape, const at::Tensor* local) {
+  std::vector<int64_t> order(shape.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  if (local != nullptr) {
+    std::ranges::stable_sort(order, {}, [&](int64_t dim) {
+      return to_size(local->sym_stride(dim)).example().value_or(std::numeric_limits<int64_t>::max());
+    });
+  }
+  Shape strides(shape.size());
+  Size step = 1;
+  for (const int64_t dim : order) {
+    strides[dim] = step;
+    step = step * max(shape[dim], 1);
+  }
+  return strides;
+}
+
+}  // namespace
+
+// One run of a path. `value` is a shard between Unwrap and Wrap.
+struct BoundPath::Run {
+  BoundPath& bound;
+  const Sharded* outside;
+  const Shape* strides;
+  at::Tensor value;
+
+  void operator()(const Unwrap& /*step*/) {
+    const Shape& due = bound.shard_shape_;
+    if (bound.moves_ && is_ordinary(outside->local) && to_shape(outside->local.sym_sizes()) != due) {
+      throw ShardingError(concat(bound.path_.label, " has shape ", bound.path_.shape,
+                                 ", so this rank's shard should be ", due, ", but it is ",
+                                 to_shape(outside->local.sym_sizes()),
+                                 ". For uneven shards, pass shape= and stride= to DTensor.from_local."));
+    }
+    const bool fresh = bound.moves_ && !outside->local.requires_grad();
+    value = fresh ? outside->local : alias(outside->local, outside->tensor);
+  }
+
+  // A shard that has moved is contiguous, aligned, and shares no memory with the one before.
+  void operator()(const Redistribute& step) {
+    if (step.moves.empty()) {
+      return;
+    }
+    const LocalMesh& mesh = *bound.site_->mesh;
+    if (host->strict && step.communicates()) {
+      const Layout& from = step.inward ? step.outside.layout : step.place.layout;
+      const Layout& to = step.inward ? step.place.layout : step.outside.layout;
+      forbid_in_strict_mode(concat(bound.path_.label, " would move from ", to_string(from, mesh.mesh),
+                                   " to ", to_string(to, mesh.mesh)));
+    }
+    const at::AutoDispatchBelowADInplaceOrView untracked;
+    for (const Move& move : step.moves) {
+      value = move.kind == Move::Kind::kAllReduce && move.pending == Pending::kForeign
+                  ? host->reduce_foreign(*outside->distribution, value, move.mesh_dim)
+                  : run_move(value, move, mesh);
+    }
+    value = step.moves.back().communicates() ? value.contiguous()
+                                             : value.clone(at::MemoryFormat::Contiguous);
+  }
+
+  void operator()(const Scale& step) {
+    if (!value.is_floating_point() && !value.is_complex()) {
+      throw ShardingError(concat(bound.path_.label,
+                                 " holds integers, and rounded means of shards do not make up the "
+                                 "mean. Return a float, or keep the averaged dims whole with _."));
+    }
+    // Where an empty dim is averaged over, each rank's mean is NaN already.
+    const c10::SymFloat share = to_symint(step.share);
+    const c10::SymFloat total = to_symint(max(step.total, 1));
+    const at::AutoDispatchBelowADInplaceOrView untracked;
+    value = value.mul(at::Scalar(share / total));
+  }
+
+  void operator()(const Wrap& step) {
+    if (step.to.plain) {
+      return;
+    }
+    bool permuted = false;
+    if (strides == nullptr && !value.is_contiguous_or_false()) {
+      const at::AutoDispatchBelowADInplaceOrView untracked;
+      permuted = step.keeps_dim_order;
+      if (!permuted || !value.is_non_overlapping_and_dense()) {
+        value = value.clone(permuted ? at::MemoryFormat::Preserve : at::MemoryFormat::Contiguous);
+      }
+    }
+    const Handle spec = strides != nullptr ? make_spec(step, *strides)
+                        : permuted ? make_spec(step, dense_strides(bound.path_.shape, &value))
+                                   : contiguous_spec(step);
+    const at::Tensor local = std::exchange(value, host->wrap(value, spec));
+    count_versions_with(value, local);
+  }
+
+  void operator()(const WriteBack& /*step*/) {
+    if (bound.moves_) {
+      const at::AutoDispatchBelowADInplaceOrView untracked;
+      outside->local.copy_(value);
+    }
+    value = outside->tensor;
+  }
+
+  [[nodiscard]] Handle make_spec(const Wrap& step, const Shape& global_strides) const {
+    const Site& site = *bound.site_;
+    const auto spelling = std::ranges::find_if(site.spellings, [&](const auto& known) {
+      return known->stated_by_placements && known->layout == step.to.layout;
+    });
+    return host->make_spec(*site.mesh, step.to.layout,
+                           spelling == site.spellings.end() ? nullptr : spelling->get(),
+                           bound.path_.shape, global_strides, value.scalar_type());
+  }
+
+  [[nodiscard]] Handle contiguous_spec(const Wrap& step) const {
+    if (bound.spec_dtype_ != value.scalar_type()) {
+      Handle spec = make_spec(step, dense_strides(bound.path_.shape, nullptr));
+      bound.spec_dtype_ = value.scalar_type();
+      bound.spec_.swap(spec);
+    }
+    return bound.spec_;
+  }
+
+  at::Tensor all() && {
+    for (const TensorStep& step : bound.path_.steps) {
+      std::visit(*this, step);
+    }
+    return std::move(value);
+  }
+};
+
+BoundPath::BoundPath(Path path, std::shared_ptr<const Site> site)
+    : path_(std::move(path)), site_(std::move(site)), moves_(path_.moves()) {
+  if (moves_ && inward()) {
+    shard_shape_ = local_shape(path_.shape, path_.redistribution().outside.layout, site_->mesh->mesh,
+                               site_->mesh->coordinate);
+  }
+}
+
+at::Tensor BoundPath::enter(const Sharded& given) {
+  return Run{*this, &given, nullptr, {}}.all();
+}
+
+at::Tensor BoundPath::leave(const at::Tensor& local, const Sharded* target, const Shape* strides) {
+  return Run{*this, target, strides, local.requires_grad() ? alias(local, local) : local}.all();
+}
+
+std::shared_ptr<BoundPath> BoundPath::adjoint(const Distribution* arrival) {
+  const int64_t number = arrival == nullptr ? -1 : arrival->number;
+  if (!adjoint_ || adjoint_for_ != number) {
+    const Outside outside = arrival == nullptr ? Outside{{}, true} : Outside{arrival->layout};
+    auto made = std::make_shared<BoundPath>(path_.adjoint(*site_->mesh, outside), site_);
+    adjoint_for_ = number;
+    adjoint_ = made;
+    return made;
+  }
+  return adjoint_;
+}
+
+at::Tensor redistribute(const Sharded& tensor, const Shape& shape, const Layout& layout) {
+  const Outside from{tensor.distribution->layout};
+  const auto site = std::make_shared<Site>(Site{"", tensor.distribution->mesh, {}});
+  Path path{"a tensor", shape, tensor.local.element_size(), {Unwrap{from}}};
+  path.steps.emplace_back(Redistribute(path, *site->mesh, /*inward=*/true, from, {layout}));
+  return BoundPath(std::move(path), site).enter(tensor);
+}
+
+at::Tensor alias(const at::Tensor& tensor, const at::Tensor& twin) {
+  if (!is_ordinary(tensor) || tensor.is_inference() || twin.is_inference()) {
+    return tensor.detach();
+  }
+  return at::Tensor(tensor.unsafeGetTensorImpl()->shallow_copy_and_detach(
+      twin.unsafeGetTensorImpl()->version_counter(), /*allow_tensor_metadata_change=*/true));
+}
+
+void count_versions_with(const at::Tensor& tensor, const at::Tensor& twin) {
+  if (is_ordinary(twin) && !tensor.is_inference() && !twin.is_inference()) {
+    tensor.unsafeGetTensorImpl()->set_version_counter(twin.unsafeGetTensorImpl()->version_counter());
+  }
+}
+
+}  // namespace dtensor_rules

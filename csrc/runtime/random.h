@@ -1,0 +1,32 @@
+// The random number generators that a kernel may draw from.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace dtensor_rules {
+
+// Changes whenever the default generator of the CPU or of `device` is drawn from. It calls no op.
+using GeneratorMark = std::array<uint64_t, 4>;
+GeneratorMark generator_mark(at::Device device);
+
+// While it lives, `generators` and the default ones of the CPU and of `device` follow from `seed`.
+class SeededScope {
+ public:
+  SeededScope(int64_t seed, at::Device device, std::vector<at::Generator> generators);
+  SeededScope(const SeededScope&) = delete;
+  SeededScope(SeededScope&&) = delete;
+  SeededScope& operator=(const SeededScope&) = delete;
+  SeededScope& operator=(SeededScope&&) = delete;
+  ~SeededScope();
+
+ private:
+  std::vector<std::pair<at::Generator, at::Tensor>> saved_;
+};
+
+}  // namespace dtensor_rules

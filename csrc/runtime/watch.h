@@ -1,0 +1,66 @@
+// Ways to see what a kernel does that it has not declared.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <cstdint>
+#include <unordered_set>
+
+#include "runtime/boundary.h"
+
+namespace dtensor_rules {
+
+// Says which calls compare contents: the 1st, 2nd, 4th and so on, and the first with new flags.
+class CompareSchedule {
+ public:
+  [[nodiscard]] bool is_due(uint64_t flags) const {
+    return (passed_ & (passed_ + 1)) == 0 || !flags_.contains(flags);
+  }
+  void note_pass(uint64_t flags, bool compared);
+
+ private:
+  uint64_t passed_ = 0;
+  std::unordered_set<uint64_t> flags_;
+};
+
+// A copy of a shard. A kernel that writes through a pointer leaves no other trace. Dispatch modes
+// see nothing of it, so selective checkpointing counts the same ops in every call.
+class Snapshot {
+ public:
+  explicit Snapshot(const at::Tensor& shard);
+
+  [[nodiscard]] bool differs() const;
+  void restore() const;
+
+ private:
+  at::Tensor shard_;  // both are undefined if it has no memory to read
+  at::Tensor copy_;
+};
+
+// Counts, while it lives, the ops of this thread that draw random numbers or reach other ranks.
+class OpWatch {
+ public:
+  OpWatch();
+  OpWatch(const OpWatch&) = delete;
+  OpWatch(OpWatch&&) = delete;
+  OpWatch& operator=(const OpWatch&) = delete;
+  OpWatch& operator=(OpWatch&&) = delete;
+  ~OpWatch();
+
+  [[nodiscard]] bool saw_draw() const;
+  // The interpreter's own collectives do not count.
+  [[nodiscard]] bool saw_communication() const;
+
+ private:
+  at::CallbackHandle handle_;
+  int64_t draws_;
+  int64_t messages_;
+};
+
+// A leaf that the gradients of `tensors` reach without passing through `entry`; else undefined.
+at::Tensor find_captured(const std::vector<at::Tensor>& tensors, const torch::autograd::Node* entry);
+
+// `tensor` with a version counter, which tensors made in inference mode lack.
+at::Tensor with_versions(const at::Tensor& tensor);
+
+}  // namespace dtensor_rules

@@ -1,0 +1,169 @@
+"""Writes the factors that experiments have found as a rule, and keeps what passes every trial."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from dtensor_rules._errors import RuleError, ShardingError
+from dtensor_rules.checking.infer._draft import WHOLE, Dim, Draft
+from dtensor_rules.checking.infer._generalize import generalize
+from dtensor_rules.checking.infer._search import SPLITS_TRIED, FoundFactor, Search, lengths_of
+from dtensor_rules.checking.infer._splits import Along, result_index
+from dtensor_rules.checking.oracle._sample import Sample, is_inexact, wide
+from dtensor_rules.checking.oracle._variants import constant_labels, with_other_indices
+from dtensor_rules.checking.simulator import _gradients
+from dtensor_rules.checking.simulator._experiment import Failure
+from dtensor_rules.checking.simulator._harness import Harness
+from dtensor_rules.checking.simulator._trials import LINEAR
+from dtensor_rules.sharding.internals import NOT_IN_LIST
+
+_MAX_LINEAR_GROUPS = 40
+
+
+def _names() -> Iterator[str]:
+    yield from "mnkpqrstuv"
+    yield from (f"d{number}" for number in itertools.count(1))
+
+
+def _dim(name: str, length: int, size: int, along: Along) -> Dim:
+    parts = (along.pieces, name, length // size // along.pieces)
+    return Dim(tuple(part for part in parts if part != 1))
+
+
+def _result_shapes(harness: Harness) -> list[Sequence[int] | None]:
+    """Of each result, or of the first tensor in it if it is a list."""
+    outcome, returns = harness.given.outcome, harness.target.signature.returns
+    found: dict[int, Any] = {}
+    for label, value in outcome.items():
+        if (index := result_index(label)) is not None and not torch.is_tensor(found.get(index)):
+            found[index] = value
+    count = 0 if list(found.values()) in ([], [None]) else max(found) + 1 if found else 0
+    shapes = (found.get(i) for i in range(count if returns is None else len(returns)))
+    return [value.shape if torch.is_tensor(value) else None for value in shapes]
+
+
+def _write(harness: Harness, factors: dict[str, FoundFactor], linear: Sequence[str] = ()) -> Draft:
+    lengths, shapes = lengths_of(harness.sample), _result_shapes(harness)
+    operands = {name: [WHOLE] * len(sizes) for name, sizes in lengths.items()}
+    results = [[WHOLE] * len(shape or ()) for shape in shapes]
+    words = ["same" if shape is None and factors else "" for shape in shapes]
+    clauses = [*linear]
+    for name, factor in factors.items():
+        split = factor.split
+        for argument, along in split.dims:
+            length = lengths[argument][along.dim] or 0
+            operands[argument][along.dim] = _dim(name, length, factor.size, along)
+        for argument, dim in factor.broadcasts:
+            operands[argument][dim] = Dim((name,))
+        for index, way in factor.ways.items():
+            if isinstance(way, Along):
+                length = (shapes[index] or ())[way.dim]
+                results[index][way.dim] = _dim(name, length, factor.size, way)
+            else:
+                words[index] = way
+        clauses += [f"once {argument}" for argument in split.once]
+        clauses += [f"{parameter.name} = size({name})" for parameter in split.sizes]
+        clauses += [f"{split.offset.name} += offset({name})"] if split.offset else []
+    if not operands:
+        raise ShardingError(
+            f"{harness.target.name}: the tensors of each list differ in their number of dims, and no "
+            "rule with zip fits. Pass a sample whose lists hold tensors of one form."
+        )
+    return Draft(
+        {name: tuple(dims) for name, dims in operands.items()},
+        tuple(zip(words, map(tuple, results), strict=True)),
+        tuple(dict.fromkeys(clauses)),
+    )
+
+
+def _failure(harness: Harness) -> Failure | None:
+    """As verify looks for one. An op's gradients are left out: they follow other ops' rules."""
+    options = harness.options()
+    failure = harness.first_failure(options.all())
+    if (
+        failure is None
+        and harness.target.op is None
+        and (own := _gradients.harness_for(harness, ()))
+    ):
+        failure = own.first_failure(_gradients.trials_of(own))
+    return failure
+
+
+def _may_be_partial(harness: Harness) -> list[str]:
+    """Terms of mixed sign must not reach an index, and results that never vary prove nothing."""
+    sample = harness.sample
+    numbers = any(not isinstance(v, torch.Tensor | None) for v in harness.given.outcome.values())
+    if numbers or constant_labels(harness.references):
+        return []
+    floats = any(map(is_inexact, sample.tensors))
+    names = [
+        name
+        for name, tensor in zip(sample.names, sample.tensors, strict=True)
+        if name not in harness.fixed
+        and (is_inexact(tensor) if floats else bool((wide(tensor) < 0).any()))
+    ]
+    return [name for name in lengths_of(sample) if name in names]
+
+
+def _linear_groups(harness: Harness, draft: Draft) -> list[str]:
+    once = {mention.name for mention in draft.mentions if mention.clause == "once"}
+    names = [name for name in _may_be_partial(harness) if name not in once]
+    counts = dict.fromkeys((1, len(names), *range(2, len(names)))) if names else ()
+    groups = (group for count in counts for group in itertools.combinations(names, count))
+    clauses = (LINEAR + "+".join(g) for g in itertools.islice(groups, _MAX_LINEAR_GROUPS))
+    return [c for c in clauses if harness.with_rule(draft.with_clause(c)).passes(c)]
+
+
+def _for_one_problem(harness: Harness, budget: int) -> tuple[Draft, Failure | None]:
+    found = Search(harness, budget).factors()
+    barred: set[str] = set()
+    while True:
+        factors = dict(zip(_names(), found, strict=False))
+        linear = [c for c in _linear_groups(harness, _write(harness, factors)) if c not in barred]
+        draft = _write(harness, factors, linear)
+        failure = _failure(harness.with_rule(draft))
+        if failure is None:
+            return generalize(harness, draft), None
+        choice = failure.trial.choices[-1]
+        if not choice:
+            return draft, failure
+        barred.add(choice)
+        found = [factor for name, factor in factors.items() if name != choice]
+
+
+def _one_element(sample: Sample) -> Sample | None:
+    """The call for just one element of the lists, if they are all equally long."""
+    lengths = set(sample.list_lengths) - {0}
+    if len(lengths) != 1 or lengths == {1}:
+        return None
+    listed = [i for i, (_, index) in enumerate(sample.positions) if index != NOT_IN_LIST]
+    chosen = max(listed, key=lambda i: (sum(n > 1 for n in sample.tensors[i].shape), -i))
+    element = sample.positions[chosen][1]
+
+    def cut(value: Any) -> Any:
+        is_list = isinstance(value, list | tuple) and len(value) in lengths
+        return value[element : element + 1] if is_list else value
+
+    kwargs = {name: cut(value) for name, value in sample.kwargs.items()}
+    return Sample(sample.signature, list(map(cut, sample.args)), kwargs)
+
+
+def _zipped(harness: Harness, budget: int) -> Draft | None:
+    sample = _one_element(harness.sample)
+    if sample is None or (single := harness.with_sample(sample)) is None:
+        return None
+    draft = _for_one_problem(single, budget)[0].with_clause("zip")
+    zipped = harness.with_rule(draft)
+    try:
+        return draft if zipped.options().singles() and _failure(zipped) is None else None
+    except (RuleError, ShardingError):
+        return None
+
+
+def discover(harness: Harness, budget: int = SPLITS_TRIED) -> tuple[Draft, Failure | None]:
+    """There is a failure only if the op is wrong even with everything replicated."""
+    harness = harness.with_references(with_other_indices(harness.references, harness.fixed))
+    zipped = _zipped(harness, budget)
+    return (zipped, None) if zipped else _for_one_problem(harness, budget)

@@ -1,0 +1,127 @@
+"""Finds a rule by experiment."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from dtensor_rules.checking.infer._discovery import discover
+from dtensor_rules.checking.infer._draft import WHOLE, Draft
+from dtensor_rules.checking.oracle._sample import take_sample
+from dtensor_rules.checking.simulator._harness import Harness, open_harness
+from dtensor_rules.checking.simulator._target import Target, target_of
+from dtensor_rules.checking.simulator._violation import violation
+from dtensor_rules.sharding.internals import Kwargs, Return, Rule, require_random_clause
+
+_MAX_SHOWN = 30
+
+
+@dataclass(frozen=True)
+class Inference:
+    rule: Rule
+    line: str
+    caveats: list[str]
+
+    def __str__(self) -> str:
+        return "\n".join([*(f"# {caveat}" for caveat in self.caveats), self.line])
+
+
+def _line(target: Target, rule: Rule) -> str:
+    if target.op is not None:
+        return f'dtensor_rules.register("{target.name}", "{rule}")'
+    returns: Sequence[Return] | None = target.signature.returns
+    function = f'"{target.name}"' if returns is not None else target.name
+    writes = sorted(set(target.mutates or ()) - target.signature.mutated)
+    mutates = f", mutates={json.dumps(writes)}" if writes else ""
+    return (
+        f'dtensor_rules.wrap({function if "<" not in function else "function"}, "{rule}"{mutates})'
+    )
+
+
+def _caveats(harness: Harness, draft: Draft) -> list[str]:
+    sample = harness.sample
+    named = {it.name for it in draft.mentions} | {dim.index_argument for dim in draft.dims}
+    fixed = [
+        f"{parameter.name}={text if len(text := repr(value)) <= _MAX_SHOWN else '...'}"
+        for parameter, value in sample.values()
+        if parameter.name not in sample.names
+        and (value == 0 if isinstance(value, float) else not isinstance(value, torch.device))
+        and parameter.name not in named
+    ]
+    caveats = [f"Tried only with {', '.join(fixed)}. Other values may need another rule."]
+    caveats = caveats if fixed else []
+    small = [
+        name
+        for name, tensor in dict(zip(sample.names, sample.tensors, strict=True)).items()
+        if any(
+            size < 2 and dim == WHOLE
+            for size, dim in zip(
+                tensor.shape[::-1], draft.operands.get(name, ())[::-1], strict=False
+            )
+        )
+    ]
+    if small:
+        caveats.append(f"Dims of size 1 or 0 in {', '.join(small)} were too small to split.")
+    if names := ", ".join(harness.may_hold_padding([word for word, _ in draft.results])):
+        caveats.append(f"mean is wrong if the op ignores some values of {names}, such as padding.")
+    if blocks := dict.fromkeys(str(dim) for dim in draft.dims if dim.block_factor):
+        caveats.append(f"The block sizes in {', '.join(blocks)} may hold for this sample alone.")
+    return caveats
+
+
+def _with_separate_results(harness: Harness) -> Harness:
+    """A function's list of unlike tensors needs a result in the rule for each, as a tuple does."""
+    outcome, call = harness.given.outcome, harness.target.call
+    listed = [v for k, v in outcome.items() if re.fullmatch(r"result 0\[\d+\]", k)]
+    ranks = {value.ndim for value in listed if torch.is_tensor(value)}
+    several = "result 1" in outcome or any(harness.sample.list_lengths)
+    if len(ranks) < 2 or several or harness.target.signature.returns is not None:
+        return harness
+    target = replace(harness.target, call=lambda *args, **kwargs: tuple(call(*args, **kwargs)))
+    return replace(harness, target=target).with_sample(harness.sample) or harness
+
+
+def _with_declared_writes(harness: Harness) -> Harness:
+    written = frozenset(harness.sample.names[i] for i in harness.given.mutated)
+    if harness.target.op is not None or not written:
+        return harness
+    return replace(harness, target=replace(harness.target, mutates=written))
+
+
+def inference(
+    op: Any, args: Any, kwargs: Kwargs | None, fixed: str | Iterable[str], rtol: float | None
+) -> Inference:
+    target = target_of(op)
+    if target.op is not None:
+        require_random_clause(target.op, target.signature, None)
+    sample = take_sample(target.signature, args, kwargs)
+    with open_harness(target, sample, fixed, rtol) as harness:
+        harness = _with_declared_writes(_with_separate_results(harness))
+        draft, failure = discover(harness)
+        if failure is not None:
+            raise violation(harness.with_rule(draft), failure)
+    rule = Rule(str(draft))
+    return Inference(rule, _line(harness.target, rule), _caveats(harness, draft))
+
+
+def infer(
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Kwargs | None = None,
+    *,
+    fixed: str | Iterable[str] = (),
+    rtol: float | None = None,
+    quiet: bool = False,
+) -> Rule:
+    """The most permissive rule that experiments on these plain tensors support.
+
+    ``op`` is an op or any function. Unless ``quiet``, a line to paste is printed, under the limits
+    of what was tried. ``fixed`` and ``rtol`` are as in ``verify``.
+    """
+    found = inference(op, args, kwargs, fixed, rtol)
+    if not quiet:
+        print(found)
+    return found.rule

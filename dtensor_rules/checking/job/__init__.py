@@ -1,0 +1,1 @@
+"""Checks on real ranks: inside a job, and in a distributed test."""

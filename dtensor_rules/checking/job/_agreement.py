@@ -1,0 +1,60 @@
+"""Lets real ranks learn what only some of them have seen, so that all raise or none does."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dtensor_rules import _C
+from dtensor_rules._compat import simulation
+from dtensor_rules.sharding.internals import PlannedCall
+
+
+class SomeRaised(Exception):
+    """Raised on all ranks. Its cause is this rank's own error, if it had one."""
+
+
+def agree(values: Sequence[int], mesh: _C.LocalMesh, device: torch.device) -> list[int]:
+    """The largest of each over the mesh."""
+    largest = torch.tensor(values, dtype=torch.int64, device=device)
+    for mesh_dim in range(len(mesh.shape)):
+        largest = _C.Peers(mesh).all_reduce(largest, _C.Pending.max, mesh_dim)
+    agreed: list[int] = largest.tolist()
+    return agreed
+
+
+def spread(text: str, mesh: _C.LocalMesh, device: torch.device) -> str:
+    """The text of the last rank that has one, if any has."""
+    number = 0
+    for size, index in zip(mesh.shape, mesh.coordinate, strict=True):
+        number = number * size + index
+    data = list(text.encode(errors="replace"))
+    speaker, length = agree([number if data else -1, len(data)], mesh, device)
+    if not length:
+        return ""
+    mine = data if number == speaker else []
+    return bytes(agree(mine + [0] * (length - len(mine)), mesh, device)).rstrip(b"\0").decode()
+
+
+def together(planned: PlannedCall, device: torch.device, call: Callable[[], Any]) -> Any:
+    """Makes the planned call. If it raises on some ranks, the others raise too.
+
+    Where the others may wait in a collective of the call, a rank cannot tell them: it raises alone.
+    """
+    if planned.program.runs_collective or planned.program.communicates_after_kernel:
+        return call()
+    results, error, text = None, None, ""
+    try:
+        results = call()
+    except Exception as caught:
+        error, text = caught, f"rank {dist.get_rank()} raised {type(caught).__name__}: {caught}"
+    with simulation.without_modes():
+        failed, spared = agree([error is not None, error is None], planned.mesh, device)
+        text = spread(text, planned.mesh, device) if failed else ""
+    if not failed:
+        return results
+    # Our errors name their own cure, and activation checkpointing ends a rerun with one of its own.
+    if error is not None and not spared and type(error).__module__ != "builtins":
+        raise error
+    raise SomeRaised(text) from error

@@ -1,0 +1,158 @@
+"""Compares an op on the real ranks of a test with one process."""
+
+import functools
+import io
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from dtensor_rules import _C
+from dtensor_rules._errors import ShardingError
+from dtensor_rules.checking.job._agreement import SomeRaised, together
+from dtensor_rules.checking.job._wholes import copy_of, whole_argument
+from dtensor_rules.checking.oracle._randomness import leaving_no_trace
+from dtensor_rules.checking.oracle._reference import Outcome, Reference, perform
+from dtensor_rules.checking.oracle._sample import Sample, as_arguments, take_sample
+from dtensor_rules.checking.oracle._variants import references_for
+from dtensor_rules.checking.simulator import _placing
+from dtensor_rules.checking.simulator._experiment import TrialShards, judge, placed_upstream
+from dtensor_rules.checking.simulator._target import Target, ruled_target, target_of
+from dtensor_rules.checking.simulator._trials import Options, Trial
+from dtensor_rules.checking.simulator._violation import placed, worded
+from dtensor_rules.sharding.internals import REPLICATED, Kwargs, callee_of_wrapped, local_mesh
+
+# Runs a call on this rank's part of a trial.
+_Run = Callable[[Callable[..., Any]], Outcome]
+
+
+def _from_all(value: Any, mesh: DeviceMesh) -> list[Any]:
+    """Every rank's value, in the order of the mesh."""
+    saved = io.BytesIO()
+    torch.save(value, saved)  # plain pickling loses the newer dtypes, such as float8
+    values = [saved.getvalue()]
+    for mesh_dim in reversed(range(mesh.ndim)):
+        rows: list[Any] = [None] * mesh.size(mesh_dim)
+        dist.all_gather_object(rows, values, group=mesh.get_group(mesh_dim))
+        values = [item for row in rows for item in row]
+    return [torch.load(io.BytesIO(data), weights_only=False) for data in values]
+
+
+def _on_host(outcome: Outcome) -> Outcome:
+    return {
+        label: replace(held, local=held.local.cpu()) if isinstance(held, _placing.Held) else held
+        for label, held in outcome.items()
+    }
+
+
+def _as_given(given: Sample, reference: Reference, mesh: DeviceMesh) -> tuple[Trial, _Run]:
+    def run(call: Callable[..., Any]) -> Outcome:
+        tensors = list(map(copy_of, given.tensors))
+        wanted, mutated = reference.wanted, reference.mutated
+        return perform(call, given, tensors, wanted, mutated, _placing.hold, placed_upstream)
+
+    layouts = tuple(
+        _C.distribution(t).layout if isinstance(t, DTensor) else REPLICATED for t in given.tensors
+    )
+    return Trial(tuple(mesh.shape), (), layouts), run
+
+
+def _all_allowed(
+    target: Target, reference: Reference, mesh: DeviceMesh
+) -> Iterator[tuple[Trial, _Run]]:
+    rank = _placing.coordinates(mesh.shape).index(tuple(local_mesh(mesh).coordinate))
+    options = Options(target.model, reference.sample, reference.wanted)
+    for trial in options.on(tuple(mesh.shape)):
+        yield (
+            trial,
+            functools.partial(TrialShards(target, trial, reference).perform, mesh=mesh, rank=rank),
+        )
+
+
+def _on_all_ranks(op: Any, target: Target, device: torch.device) -> Callable[..., Any]:
+    """The call. Only where it has a rule is it known whether ranks can share an error."""
+    call: Callable[..., Any] = op if callee_of_wrapped(op) else target.call
+    if target.rule is None:
+        return call
+    callee = callee_of_wrapped(op) or target.model
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        planned = callee.plan(args, kwargs)
+        return together(planned, device, functools.partial(call, *args, **kwargs))
+
+    return run
+
+
+def _problem(trial: Trial, reference: Reference, outcome: Outcome, mesh: DeviceMesh) -> str | None:
+    failure = judge(trial, reference, _from_all(_on_host(outcome), mesh))
+    return next(filter(None, _from_all(failure and failure.text, mesh)), None)
+
+
+def _default_mesh(sample: Sample) -> DeviceMesh:
+    if not dist.is_initialized():
+        raise ShardingError(
+            f"{sample.signature.name}: there is no process group. Mark the test with "
+            "pytest.mark.distributed, or use dtensor_rules.verify, which needs none."
+        )
+    return init_device_mesh(sample.device.type, (dist.get_world_size(),))
+
+
+def assert_matches_one_process(
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Kwargs | None = None,
+    *,
+    mesh: DeviceMesh | None = None,
+    rtol: float | None = None,
+) -> None:
+    """Every rank calls this. On a mismatch, every rank raises ``RuleViolation``.
+
+    DTensors are passed as they lie. Plain tensors are taken from the first rank, and placed in each
+    way that the rule allows on ``mesh``, by default one dim over all ranks. Results and mutated
+    arguments are compared, and the gradients of the tensors that require them.
+    """
+    __tracebackhide__ = True
+    target = target_of(op)
+    given = Sample(target.signature, as_arguments(args), kwargs or {})
+    meshes = [tensor.device_mesh for tensor in given.tensors if isinstance(tensor, DTensor)]
+    if not meshes:
+        take_sample(target.signature, args, kwargs)
+        target = ruled_target(op, None, None)
+    mesh = meshes[0] if meshes else mesh or _default_mesh(given)
+    if not local_mesh(mesh).inside:
+        return
+    wanted = [i for i, tensor in enumerate(given.tensors) if tensor.requires_grad]
+    with leaving_no_trace(given.device):
+        if meshes:
+            wholes = list(map(whole_argument, given.tensors))
+        else:
+            first = _from_all([tensor.detach().cpu() for tensor in given.tensors], mesh)[0]
+            wholes = [tensor.to(mesh.device_type) for tensor in first]
+        if target.rule is not None:
+            given.scratch = target.model.source.for_call(given.args, given.kwargs).named("scratch")
+        sample = given.with_tensors(wholes)
+        (reference,) = references_for(target.call, sample, sample.names, rtol)
+        reference = reference.with_gradients(wanted) if wanted else reference
+        runs = (
+            [_as_given(given, reference, mesh)] if meshes else _all_allowed(target, reference, mesh)
+        )
+        call = _on_all_ranks(op, target, sample.device)
+        for trial, run in runs:
+            try:
+                text, cause = _problem(trial, reference, run(call), mesh), None
+            except SomeRaised as raised:
+                text, cause = str(raised), raised.__cause__
+            if text:
+                raise worded(
+                    target.name,
+                    f"differs from one process when {trial}",
+                    target.rule and target.model.source.for_call(sample.args, sample.kwargs).rule,
+                    trial.mesh,
+                    placed(sample, trial.layouts, trial.mesh),
+                    text,
+                    "dtensor_rules.verify, on the same sample, names the likely cure.",
+                ) from cause

@@ -1,0 +1,1 @@
+"""Runs a rule's programs on ranks that are threads, and compares with the oracle."""

@@ -1,0 +1,1 @@
+"""Checks all that a rule allows, and names the cure for what fails."""

@@ -1,0 +1,122 @@
+"""What a rule has passed, and what it has not been tried on."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from dtensor_rules.checking.simulator._harness import Harness
+from dtensor_rules.checking.simulator._trials import LINEAR, MAX_RANKS, Options, Trial
+from dtensor_rules.sharding.internals import Rule
+
+
+@dataclass(frozen=True)
+class Passed:
+    """``choices`` has, for each mesh dim, the factor that it splits or its linear group."""
+
+    mesh: tuple[int, ...]
+    choices: tuple[str, ...]
+    even: bool
+
+
+@dataclass
+class Coverage:
+    """What ``verify`` has tried. ``str()`` of it is a summary.
+
+    ``samples`` names the sets of values, ``gradients`` the tensors whose gradients were compared,
+    and ``backward_ops`` the other ops whose rules were checked on the way. ``untested`` says what
+    the sample could not exercise.
+    """
+
+    name: str
+    rule: Rule
+    trials: list[Passed] = field(default_factory=list)
+    samples: list[str] = field(default_factory=list)
+    gradients: list[str] = field(default_factory=list)
+    backward_ops: list[str] = field(default_factory=list)
+    untested: list[str] = field(default_factory=list)
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"rule": str(self.rule)}
+
+    def __str__(self) -> str:
+        counts: dict[str, list[str]] = {}
+        for trial in self.trials:
+            if len(trial.mesh) == 1 and (choice := trial.choices[0]):
+                label = choice if choice.startswith(LINEAR) else f"split {choice}"
+                counts.setdefault(label, []).append(f"{trial.mesh[0]}{'' if trial.even else '*'}")
+        rows = [(label, f"on {', '.join(ranks)} ranks") for label, ranks in counts.items()]
+        if not all(trial.even for trial in self.trials if len(trial.mesh) == 1):
+            rows.append(("", "(* unevenly)"))
+        if pairs := sum(len(trial.mesh) == 2 for trial in self.trials):
+            rows.append(("2-D meshes", f"{pairs} pair{'s' * (pairs > 1)} of these"))
+        rows.append(("values", ", ".join(self.samples)))
+        if self.gradients:
+            through = f", through {', '.join(self.backward_ops)}" if self.backward_ops else ""
+            rows.append(("gradients", ", ".join(self.gradients) + through))
+        rows += [("not tested", text) for text in self.untested]
+        width = max(len(label) for label, _ in rows)
+        lines = (f"  {label:{width}}  {text}" for label, text in rows)
+        return "\n".join([f"{self.name} passes with {self.rule}", *lines])
+
+    __repr__ = __str__
+
+
+def _gaps_in_factors(options: Options, trials: Sequence[Trial]) -> Iterator[str]:
+    for factor, size in options.sizes.items():
+        if factor.partition("[")[0] in options.rule.named("whole"):
+            continue
+        kinds = {trial.even for trial in trials if set(trial.choices) == {factor}}
+        if factor not in options.choices:
+            why = options.rule.whole_because or "the planner never splits it in such a call"
+            yield f"{factor} stays whole, as {why}"
+        elif size < 2:
+            yield f"{factor} is {size} in the sample, too small to split"
+        elif not kinds:
+            yield f"{factor} is {size}, which no mesh of up to {MAX_RANKS} ranks can split"
+        elif kinds == {True}:
+            yield f"uneven shards of {factor}: at size {size} it splits only evenly"
+        elif kinds == {False}:
+            yield f"even shards of {factor}: at size {size} it splits only unevenly"
+
+
+def _gaps(harness: Harness, options: Options, trials: Sequence[Trial]) -> Iterator[str]:
+    yield from _gaps_in_factors(options, trials)
+    rule, sample = options.rule, harness.sample
+    if "..." in str(rule.rule) and not any(name.startswith("...") for name in options.sizes):
+        yield "... stands for no dim in the sample"
+    named = [parameter.name for parameter in rule.operands]
+    for parameter, value in sample.values():
+        if value is None and (parameter.name in named or parameter.kind in ("tensor", "tensors")):
+            yield f"{parameter.name} is None in the sample"
+    for i, label in enumerate(sample.labels):
+        if harness.given.values.is_regular(i) and sample.names[i] not in harness.fixed:
+            yield f"irregular values of {label}: the sample's are evenly spaced or balanced"
+    for name in harness.may_hold_padding(rule.combines):
+        yield f"values of {name} that the op ignores, such as padding: mean is wrong with those"
+    target, exempt = harness.target, rule.named("const")
+    written = {sample.names[i] for i in harness.given.mutated} - target.model.facts.mutated - exempt
+    for name in sorted(written) if target.op is None else ():
+        yield f"calls in which {name} has to move: it is written to, so they need mutates=[{name!r}]"
+    if callable(harness.target.rule):
+        yield "the other rules that the rule function may return"
+    if len(harness.references) == 1 and not harness.fixed:
+        single = all(tensor.numel() < 2 for tensor in sample.tensors)
+        why = "no tensor has two elements" if single else "the op accepted none"
+        yield f"other values than the sample's, as {why}"
+    for label in harness.given.products():
+        values = (reference.outcome.get(label) for reference in harness.references)
+        if all(torch.is_tensor(v) and v.numel() and bool((v != v).all()) for v in values):
+            yield f"{label} is all NaN"
+
+
+def coverage_of(harness: Harness, options: Options, trials: Sequence[Trial]) -> Coverage:
+    return Coverage(
+        harness.target.name,
+        options.rule.rule,
+        [*dict.fromkeys(Passed(trial.mesh, trial.choices, trial.even) for trial in trials)],
+        [reference.sample.origin for reference in harness.references],
+        untested=list(_gaps(harness, options, trials)),
+    )

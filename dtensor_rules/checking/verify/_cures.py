@@ -1,0 +1,152 @@
+"""Says what is likely to mend a rule. An edit is named only once it has passed."""
+
+import contextlib
+from collections.abc import Iterator
+
+from dtensor_rules._errors import RuleError, ShardingError
+from dtensor_rules.checking.infer._discovery import discover
+from dtensor_rules.checking.infer._draft import Draft, dims_text, factors_in
+from dtensor_rules.checking.infer._search import offset_arguments
+from dtensor_rules.checking.infer._splits import result_index
+from dtensor_rules.checking.oracle._reference import AFTERWARDS, GRADIENT
+from dtensor_rules.checking.simulator._experiment import Failure
+from dtensor_rules.checking.simulator._harness import Harness
+from dtensor_rules.checking.simulator._trials import LINEAR
+from dtensor_rules.sharding.internals import Rule, rules
+
+_WORDS = ("sum", "mean", "max", "min", "same")
+# Looking for a whole new rule must not make a failure slow.
+_MAX_SEARCHED = 1 << 20  # elements
+_SPLITS_TRIED = 80
+
+
+def _edits(harness: Harness, draft: Draft, failure: Failure) -> Iterator[tuple[str, Draft]]:
+    choice, sample = failure.trial.choices[-1], harness.sample
+    elements = {
+        f"{parameter.name}[{i}]": item
+        for parameter, value in sample.values()
+        for i, item in enumerate(value if isinstance(value, list | tuple) else ())
+        if type(item) is int
+    }
+    for name, value in ({p.name: value for p, value in sample.integers()} | elements).items():
+        if choice.isidentifier() and value == harness.options().sizes.get(choice):
+            clause = f"{name} = size({choice})"
+            yield f"{name} is a global size: add `{clause}`.", draft.with_clause(clause)
+    if failure.error is None:
+        for name, dims in draft.operands.items():
+            if choice not in factors_in(dims) and name not in choice.removeprefix(LINEAR).split(
+                "+"
+            ):
+                once = draft.with_clause(f"once {name}")
+                yield f"{name} is added on every rank: add `once {name}`.", once
+        index = result_index(failure.label)
+        for word in _WORDS if index is not None and index < len(draft.results) else ():
+            assert index is not None
+            old, dims = draft.results[index]
+            if old not in ("", word):
+                text = f"The ranks' values of result {index} combine by {word}, not {old}"
+                yield f"{text}: write `{word}{dims_text(dims)}`.", draft.with_combine(index, word)
+    offsets = [*(parameter.name for parameter in offset_arguments(sample)), *elements]
+    for name in offsets if choice.isidentifier() else ():
+        clause = f"{name} += offset({choice})"
+        yield (
+            f"Each rank counts from the start of its shard: add `{clause}`.",
+            draft.with_clause(clause),
+        )
+
+
+def _mends(harness: Harness, draft: Draft, choice: str) -> bool:
+    """An edit such as a result's word holds for other choices too, and must not break those."""
+    try:
+        edited = harness.with_rule(draft)
+    except RuleError:  # at odds with a clause that the rule has already
+        return False
+    others = (other for other in harness.options().choices if other != choice)
+    return edited.passes(choice) and all(edited.passes(c) or not harness.passes(c) for c in others)
+
+
+def _undeclared_write(harness: Harness, failure: Failure) -> str:
+    sample = harness.sample
+    for i in sorted(harness.given.mutated):
+        name = sample.names[i]
+        if (
+            failure.label == sample.labels[i] + AFTERWARDS
+            and name not in harness.target.model.facts.mutated
+        ):
+            how = (
+                f"wrap(..., mutates=[{name!r}])"
+                if harness.target.op is None
+                else f"Tensor(a!) {name} in its schema, or mutates_args=[{name!r}]"
+            )
+            return f"It writes to {name} without saying so. Declare that: {how}."
+    return ""
+
+
+def _for_backward(harness: Harness, failure: Failure) -> str:
+    op = failure.backward_op
+    if op is not None and op not in rules():
+        if op.namespace != "aten":
+            return (
+                f"The backward pass calls {op.name()}, which has no sharding rule. Give it one "
+                "with dtensor_rules.register, or use dtensor_rules.wrap, which needs none."
+            )
+        return (
+            f"DTensor cannot run {op.name()} as the backward formula calls it. Make the backward "
+            "an op with a rule, or use dtensor_rules.wrap, whose backward sees only shards."
+        )
+    if harness.target.op is None:
+        return (
+            "The results are right, so the backward pass depends on more than this rank's shard, "
+            "such as a global count or maximum. Keep that dim whole with _, or handle it in a "
+            "collective function."
+        )
+    return (
+        "The results are right, so the fault is in the backward formula. It gets DTensors: check "
+        "that what it saves or assumes, such as a size, a count or a maximum, is the global one."
+    )
+
+
+def found_by_search(harness: Harness) -> str:
+    if sum(tensor.numel() for tensor in harness.sample.tensors) <= _MAX_SEARCHED:
+        with contextlib.suppress(RuleError, ShardingError):
+            draft, failure = discover(harness, _SPLITS_TRIED)
+            if failure is None:
+                found = Rule(str(draft))
+                return f"\nThis rule, with factor names of its own, passes on the sample: {found}"
+    return ""
+
+
+def cure(harness: Harness, failure: Failure) -> str:
+    if isinstance(failure.error, ShardingError) and failure.backward_op is None:
+        if "does not fit" not in str(failure.error):
+            return ""  # it names its own
+    elif failure.backward_op is not None or failure.label.startswith(GRADIENT):
+        return _for_backward(harness, failure)
+    if failure.hangs:
+        return (
+            "Every rank must call the same collectives in the same order, on tensors of one shape. "
+            "Do not let a rank's place, its shard's size or its values decide that."
+        )
+    if text := _undeclared_write(harness, failure):
+        return text
+    choice, rule = failure.trial.choices[-1], harness.options().rule
+    if not choice:
+        return "The rule does not describe what the op returns." + found_by_search(harness)
+    draft = Draft.of(rule.rule)
+    for text, edited in _edits(harness, draft, failure):
+        if _mends(harness, edited, choice):
+            return text
+    if choice.startswith(LINEAR):
+        names = choice.removeprefix(LINEAR)
+        return f"It is not linear in {names}: remove {names} from the `linear` clause."
+    if choice.partition("[")[0] in rule.named("collective"):
+        return (
+            f"The collective function does not give what the op gives. Mind uneven shards, and use "
+            f"shard.size and shard.offset for what is global. Or keep {choice} whole with _."
+        )
+    dim = choice if choice.isidentifier() else f"dim {choice[4:-1]} of the ..."
+    return (
+        f"The op cannot be split along {dim} as this rule says. Correct the results and clauses, "
+        "keep that dim whole by writing _ for it, or handle it in a collective function."
+        + found_by_search(harness)
+    )
