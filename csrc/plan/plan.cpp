@@ -265,7 +265,11 @@ uint32_t Plan::splitting_mesh_dims(bool collective_only) const {
   return bits;
 }
 
-bool Plan::shards_are_alike(size_t problem) const {
+bool Plan::shards_are_alike(int element) const {
+  if (call_.zipped && (element == kNotInList || std::cmp_greater_equal(element, splits_.size()))) {
+    return false;
+  }
+  const size_t problem = call_.zipped ? element : 0;
   const std::vector<Cut>& cuts = splits_.at(problem).cuts;
   return std::ranges::all_of(cuts, [&](const Cut& cut) {
     const Size size = problems_[problem].factors[cut.dim].size.value_or(0);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "plan/split.h"
@@ -71,10 +72,13 @@ class Plan {
   [[nodiscard]] std::vector<FactorShare> shares(const Coordinate& coordinate) const;
   // Whether results may end up elsewhere than where the kernel leaves them.
   [[nodiscard]] bool moves_results() const { return moves_results_; }
+  // The tensors that have a dim for each of a result's, and those dims. Dims correspond by their
+  // factors, and the others in order.
+  [[nodiscard]] std::vector<std::pair<size_t, std::vector<int>>> counterparts(size_t index, int element) const;
   // A bit for each mesh dim that splits a factor: any, or a collective one.
   [[nodiscard]] uint32_t splitting_mesh_dims(bool collective_only) const;
-  // Whether the shards of a problem have one shape on all ranks, or at least size 1 in the same dims.
-  [[nodiscard]] bool shards_are_alike(size_t problem) const;
+  // Whether the shards behind an element of the results have size 1 in the same dims on all ranks.
+  [[nodiscard]] bool shards_are_alike(int element) const;
 
   // Why a tensor cannot stay as it is along a mesh dim.
   [[nodiscard]] std::string reason(size_t tensor, int mesh_dim) const;

@@ -74,6 +74,35 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
   return place;
 }
 
+std::vector<std::pair<size_t, std::vector<int>>> Plan::counterparts(size_t index, int element) const {
+  const Problem& problem = problems_.at(call_.zipped ? std::max(element, 0) : 0);
+  const BoundPattern& result = problem.results.at(index);
+  const auto partner = [](const BoundDim& dim, const BoundPattern& other) -> std::optional<int> {
+    for (const Extent& extent : dim.extents) {
+      if (const auto found = extent.factor == kNoFactor ? std::nullopt : other.dim_of(extent.factor)) {
+        return found;
+      }
+    }
+    return std::nullopt;
+  };
+  std::vector<std::pair<size_t, std::vector<int>>> found;
+  for (const Operand& operand : problem.operands) {
+    std::vector<int> dims;
+    int next = 0;
+    for (const BoundDim& dim : result.dims) {
+      while (next < std::ssize(operand.dims) && partner(operand.dims[next], result)) {
+        ++next;
+      }
+      const std::optional<int> named = partner(dim, operand);
+      dims.push_back(named ? *named : next++);
+    }
+    if (next <= std::ssize(operand.dims)) {
+      found.emplace_back(operand.tensor - call_.tensors.data(), std::move(dims));
+    }
+  }
+  return found;
+}
+
 ResultPlace Plan::result(size_t index, int element, const Shape* local_shape,
                          const Coordinate& coordinate) const {
   if (!call_.zipped || problems_.size() == 1) {

@@ -88,6 +88,14 @@ void Program::add_operands() {
   }
 }
 
+bool Program::tells_ranks_apart() const {
+  return std::ranges::any_of(steps_, [](const CallStep& step) {
+    const auto* set = std::get_if<SetInt>(&step);
+    const auto* call = std::get_if<CallKernel>(&step);
+    return set != nullptr ? set->adds : call == nullptr || call->collective_dims != 0;
+  });
+}
+
 Path Program::write_back(size_t operand) const {
   const Path& entry = operands_.at(operand).entry;
   const Redistribute& step = entry.redistribution();
@@ -100,9 +108,7 @@ Path Program::result(size_t index, int element, const Returned* returned) const 
   ResultPlace place = plan_->result(
       index, element, returned == nullptr ? nullptr : &returned->local_shape, rank_.coordinate);
   Path path{concat("result ", index), place.shape, 1, {}};
-  // Ranks cannot see each other's strides. Those of an op follow from its arguments' sizes, but a
-  // function may pick them by values.
-  bool keeps_dim_order = !divided_;
+  Wrap wrap{{place.destination}};
   if (returned == nullptr) {
     for (const TensorArgument& tensor : call.tensors) {
       path.item_bytes = std::max(path.item_bytes, tensor.item_bytes);
@@ -110,15 +116,13 @@ Path Program::result(size_t index, int element, const Returned* returned) const 
   } else {
     path.item_bytes = returned->item_bytes;
     place.divided &= ~returned->whole_gradient;
-    if (divided_ && call.is_op && !returned->contiguous && (!call.zipped || element >= 0)) {
-      keeps_dim_order = plan_->shards_are_alike(call.zipped ? static_cast<size_t>(element) : 0);
-    }
+    wrap.dim_order = returned->dim_order;
   }
   if (!(place.total == 1)) {
     path.steps.emplace_back(Scale{place.share, place.total});
   }
   path.steps.emplace_back(Redistribute(path, rank_, /*inward=*/false, {place.destination}, place));
-  path.steps.emplace_back(Wrap{{place.destination}, keeps_dim_order});
+  path.steps.emplace_back(std::move(wrap));
   return path;
 }
 

@@ -47,13 +47,15 @@ class Program {
   [[nodiscard]] bool communicates() const { return communicates_ || communicates_after_kernel_; }
   [[nodiscard]] bool communicates_after_kernel() const { return communicates_after_kernel_; }
 
+  // Whether the kernel gets anything that differs among ranks, besides shards and their sizes.
+  [[nodiscard]] bool tells_ranks_apart() const;
   [[nodiscard]] bool moves_operands() const { return moves_operands_; }
 
   // What the kernel returned. Only then are the sizes of `_` known.
   struct Returned {
     Shape local_shape;
     int64_t item_bytes = 0;
-    bool contiguous = true;
+    std::vector<int64_t> dim_order;  // as in Wrap
     // A bit for each mesh dim along which a replicated result's gradient stays whole.
     uint32_t whole_gradient = 0;
   };

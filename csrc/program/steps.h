@@ -43,7 +43,7 @@ struct Unwrap {
 // Puts a shard into a new DTensor, with strides that are the same on all ranks. Its adjoint is Unwrap.
 struct Wrap {
   Outside to;
-  bool keeps_dim_order = false;  // else the shard is made contiguous
+  std::vector<int64_t> dim_order = {};  // in memory, outermost first; empty if contiguous
 };
 
 // Copies a shard into the operand that it came from. Its adjoint is Unwrap.

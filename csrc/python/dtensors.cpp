@@ -84,6 +84,25 @@ Sharded DTensors::read(PyObject* tensor) {
   return {THPVariable_Unpack(tensor), THPVariable_Unpack(local.ptr()), distributed ? distribution(tensor) : nullptr};
 }
 
+// Meshes count by identity: an equal one may belong to a later process group, or to a simulated rank.
+std::shared_ptr<Distribution> DTensors::identify(py::handle spec, const std::array<PyObject*, 4>& parts) {
+  const auto or_none = [](PyObject* part) { return py::handle(part == nullptr ? Py_None : part); };
+  const py::tuple key = py::make_tuple(reinterpret_cast<uintptr_t>(parts[0]), or_none(parts[1]), or_none(parts[2]), or_none(parts[3]));
+  auto found = py::reinterpret_borrow<py::object>(PyDict_GetItemWithError(known_.ptr(), key.ptr()));
+  if (!found) {
+    const bool hashable = PyErr_Occurred() == nullptr;  // a symbolic split factor is not
+    PyErr_Clear();
+    found = helpers_.attr("identify")(spec);
+    if (known_.size() >= seen_.size()) {
+      known_.clear();
+    }
+    if (hashable) {
+      known_[key] = found;
+    }
+  }
+  return found.cast<std::shared_ptr<Distribution>>();
+}
+
 // Specs are mutable, but the objects in them are not, so those seen lately are known by address.
 std::shared_ptr<Distribution> DTensors::distribution(py::handle dtensor) {
   const py::object spec = attribute(dtensor, spec_);
@@ -98,7 +117,7 @@ std::shared_ptr<Distribution> DTensors::distribution(py::handle dtensor) {
   if (std::ranges::equal(parts, slot.parts, {}, {}, [](const auto& part) { return part.ptr(); })) {
     return slot.distribution;
   }
-  auto found = helpers_.attr("identify")(spec).cast<std::shared_ptr<Distribution>>();
+  std::shared_ptr<Distribution> found = identify(spec, parts);
   Seen fresh{{}, found};
   std::ranges::transform(parts, fresh.parts.begin(), [](PyObject* part) { return py::reinterpret_borrow<py::object>(part); });
   std::swap(slot, fresh);

@@ -40,6 +40,8 @@ class DTensors final : public Host {
     std::shared_ptr<Distribution> distribution;
   };
 
+  std::shared_ptr<Distribution> identify(py::handle spec, const std::array<PyObject*, 4>& parts);
+
   py::object helpers_;
   py::object type_;
   py::object new_;
@@ -52,6 +54,7 @@ class DTensors final : public Host {
   std::array<py::handle, 4> field_names_{interned("mesh"), interned("placements"), interned("shard_order"),
                                          interned("use_strided_shard_as_shard_order")};
   std::array<Seen, 509> seen_;
+  py::dict known_;
 };
 
 inline DTensors* dtensors = nullptr;

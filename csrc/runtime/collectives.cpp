@@ -1,5 +1,6 @@
 #include "runtime/collectives.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
@@ -30,7 +31,12 @@ at::Tensor send(const c10::OperatorHandle& op, const LocalMesh& mesh, int mesh_d
     op.callBoxed(stack);
     wait.callBoxed(stack);
   });
-  return std::move(stack[0]).toTensor();
+  at::Tensor arrived = std::move(stack[0]).toTensor();
+  if (mesh.witness) {
+    const at::Tensor bit = arrived.reshape(-1).select(0, 0).ne(0);
+    *mesh.witness = mesh.witness->defined() ? mesh.witness->logical_and(bit) : bit;
+  }
+  return arrived;
 }
 
 // What both gloo and NCCL take.
@@ -124,6 +130,14 @@ at::Tensor reduce_scatter(const at::Tensor& stacked, Pending op, const LocalMesh
   return reduce(stacked, op, ranks, [&](const at::Tensor& dense, const std::string& name) {
            return send(handle, mesh, mesh_dim, dense, name, ranks);
          }).select(0, 0);
+}
+
+at::Tensor after_all_sent(const at::Tensor& tensor, const LocalMesh& mesh) {
+  if (!mesh.witness || !mesh.witness->defined()) {
+    return tensor;
+  }
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  return tensor.where(mesh.witness->to(tensor.device()), tensor);
 }
 
 bool is_running() {

@@ -14,6 +14,10 @@ at::Tensor all_reduce(const at::Tensor& tensor, Pending op, const LocalMesh& mes
 at::Tensor reduce_scatter(const at::Tensor& stacked, Pending op, const LocalMesh& mesh,
                           int mesh_dim);
 
+// The values of `tensor`. In a trace, they depend on all that the mesh's witness has seen arrive: a
+// compiler drops a collective whose result is unused, which may be so on some ranks only.
+at::Tensor after_all_sent(const at::Tensor& tensor, const LocalMesh& mesh);
+
 // Whether one of these is running on this thread.
 bool is_running();
 

@@ -10,9 +10,21 @@
 #include "runtime/symbols.h"
 
 namespace dtensor_rules {
+namespace {
+
+// Only a function's graph can differ among ranks in what it uses.
+std::shared_ptr<Site> site_for(Site site, const Program& program, bool traced) {
+  if (traced && program.divided() && !program.plan().call().is_op) {
+    site.mesh = std::make_shared<LocalMesh>(*site.mesh);
+    site.mesh->witness = std::make_shared<at::Tensor>();
+  }
+  return std::make_shared<Site>(std::move(site));
+}
+
+}  // namespace
 
 Executable::Executable(std::shared_ptr<const Program> program, Site site, bool traced)
-    : program(std::move(program)), site(std::make_shared<Site>(std::move(site))), traced(traced) {
+    : program(std::move(program)), site(site_for(std::move(site), *this->program, traced)), traced(traced) {
   const Call& call = this->program->plan().call();
   auto paths = std::make_shared<Paths>();
   for (const OperandSteps& operand : this->program->operands()) {
@@ -29,18 +41,17 @@ Executable::Executable(std::shared_ptr<const Program> program, Site site, bool t
   results_.resize(call.results.size());
 }
 
-std::shared_ptr<BoundPath> Executable::result_path(size_t index, int element, const at::Tensor& local,
-                                                   uint32_t whole_gradient) {
-  const bool contiguous = local.is_contiguous_or_false();
+std::shared_ptr<BoundPath> Executable::result_path(size_t index, int element, const at::Tensor& local, const std::vector<int64_t>& dim_order, uint32_t whole_gradient) {
   const auto make = [&] {
-    const Program::Returned returned{to_shape(local.sym_sizes()), local.element_size(), contiguous,
+    const Program::Returned returned{to_shape(local.sym_sizes()), local.element_size(), dim_order,
                                      whole_gradient};
     return std::make_shared<BoundPath>(program->result(index, element, &returned), site);
   };
   if (local.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
     return make();
   }
-  c10::SmallVector<int64_t, 8> facts{local.element_size(), contiguous ? 1 : 0, whole_gradient};
+  c10::SmallVector<int64_t, 8> facts{local.element_size(), whole_gradient, local.dim()};
+  facts.append(dim_order.begin(), dim_order.end());
   facts.append(local.sizes().begin(), local.sizes().end());
   const auto slot = static_cast<size_t>(element + 1);
   if (slot < results_[index].size() && std::ranges::equal(results_[index][slot].facts, facts)) {
@@ -58,6 +69,15 @@ std::shared_ptr<BoundPath> Executable::write_back(size_t operand) {
     write_backs_[operand] = std::make_shared<BoundPath>(program->write_back(operand), site);
   }
   return write_backs_[operand];
+}
+
+bool Executable::shards_are_alike(int element) {
+  const auto slot = static_cast<size_t>(element + 1);
+  alike_.resize(std::max(alike_.size(), slot + 1));
+  if (!alike_[slot]) {
+    alike_[slot] = program->plan().shards_are_alike(element);
+  }
+  return alike_[slot].value_or(false);
 }
 
 Frame::Frame(std::shared_ptr<Executable> executable, std::span<const Sharded> operands, uint64_t flags)

@@ -22,9 +22,9 @@ class Executable {
   Executable(std::shared_ptr<const Program> program, Site site, bool traced);
 
   // Throws ShardingError if `local` contradicts the rule.
-  std::shared_ptr<BoundPath> result_path(size_t index, int element, const at::Tensor& local,
-                                         uint32_t whole_gradient);
+  std::shared_ptr<BoundPath> result_path(size_t index, int element, const at::Tensor& local, const std::vector<int64_t>& dim_order, uint32_t whole_gradient);
   std::shared_ptr<BoundPath> write_back(size_t operand);
+  bool shards_are_alike(int element);
 
   const std::shared_ptr<const Program> program;
   const std::shared_ptr<const Site> site;
@@ -43,6 +43,7 @@ class Executable {
 
   std::vector<std::vector<KnownResult>> results_;  // by result, then by problem
   Paths write_backs_;
+  std::vector<std::optional<bool>> alike_;  // by element, behind kNotInList
 };
 
 // The arguments of a call other than its tensors.
@@ -117,9 +118,11 @@ class Frame {
   void settle_shared_gradients(const CallKernel& step);
 
   // What the caller gets: outputs.cpp.
+  [[nodiscard]] bool is_idle_output(size_t operand) const;
   void write_back(size_t operand, bool returned);
   void adopt_shape(size_t operand, std::span<const Result> results);
   [[nodiscard]] std::optional<size_t> operand_holding(const at::Tensor& tensor);
+  [[nodiscard]] std::vector<int64_t> dim_order(const Result& result, const at::Tensor& local) const;
   [[nodiscard]] at::Tensor wrap_result(const Result& result, std::optional<size_t> holder);
 
   std::shared_ptr<Executable> executable_;

@@ -23,6 +23,8 @@ struct LocalMesh : Rank {
   std::vector<std::string> groups;  // the names of the process groups, by mesh dim
   bool inside = true;               // a rank outside the mesh has the coordinate of the first
   Handle device_mesh;
+  // Set only in the copy that one traced call has: see collectives::after_all_sent.
+  std::shared_ptr<at::Tensor> witness = nullptr;
 };
 
 // How a DTensor lies on its mesh. The caches know it by its number.

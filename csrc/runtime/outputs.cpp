@@ -3,8 +3,11 @@
 #include <ATen/MemoryOverlap.h>
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 #include "runtime/frame.h"
+#include "runtime/symbols.h"
 #include "runtime/views.h"
 
 namespace dtensor_rules {
@@ -14,6 +17,14 @@ constexpr size_t kMaxScanned = 8;
 
 const void* storage_of(const at::Tensor& tensor) {
   return tensor.defined() && tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+// The dims from the longest stride to the shortest.
+std::vector<int64_t> order_by(c10::SymIntArrayRef strides) {
+  std::vector<int64_t> order(strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) { return example(strides[dim]); });
+  return order;
 }
 
 void note_write(const at::Tensor& tensor) {
@@ -48,6 +59,18 @@ void Frame::finish(std::span<Result> results) {
   for (size_t i = 0; i < results.size(); ++i) {
     results[i].tensor = wrap_result(results[i], holders[i]);
   }
+  if (const auto& witness = executable_->site->mesh->witness) {
+    witness->reset();
+  }
+}
+
+// Whether a kernel with no result has left alone the operand that it delivers its values in.
+bool Frame::is_idle_output(size_t operand) const {
+  const Plan& plan = program().plan();
+  return !before_[operand].written && plan.rule().results.empty() &&
+         std::ranges::any_of(plan.call().tensors, [](const TensorArgument& tensor) {
+           return tensor.derives_gradient && !tensor.mutated();
+         });
 }
 
 void Frame::write_back(size_t operand, bool returned) {
@@ -63,6 +86,8 @@ void Frame::write_back(size_t operand, bool returned) {
                                       (!target.local.is_inference() || c10::InferenceMode::is_enabled()));
     const Sharded sink = writable ? target : Sharded{{}, target.local.new_empty_symint(target.local.sym_sizes()), nullptr};
     executable_->write_back(operand)->leave(shard, &sink);
+  } else if (const auto& witness = executable_->site->mesh->witness; written && witness && witness->defined()) {
+    executable_->write_back(operand)->leave(shard, &target);
   }
   if (is_op() || !written) {
     return;
@@ -77,7 +102,7 @@ void Frame::write_back(size_t operand, bool returned) {
   const bool changed = shard.grad_fn().get() != before_[operand].history;
   // Other ranks' kernels may have given it a history where this one's has not.
   const bool in_step = declared && !links_.empty() && is_differentiable(shard) &&
-                       (target.tensor.requires_grad() ? !target.tensor.is_leaf() : returned);
+                       (target.tensor.requires_grad() ? !target.tensor.is_leaf() : returned || is_idle_output(operand));
   if (changed || in_step) {
     if (!declared) {
       refuse_overlap(operand);
@@ -139,6 +164,48 @@ std::optional<size_t> Frame::operand_holding(const at::Tensor& tensor) {
   return found;
 }
 
+// The order of a result's dims in memory. All ranks must find the same, and none sees another's.
+//
+// An op's strides follow from its arguments' sizes. A function may pick them by values, as when an
+// idle rank returns zeros. So its order counts only if an operand has that too, and not at all if it
+// can tell the ranks apart. Where a dim has size 1 on some ranks alone, their strides do not show its
+// place, so an operand's global strides decide.
+std::vector<int64_t> Frame::dim_order(const Result& result, const at::Tensor& local) const {
+  const bool contiguous = local.is_contiguous_or_false();
+  const bool alike = !program().divided() || executable_->shards_are_alike(result.element);
+  if (alike && (contiguous || is_op() || !program().divided())) {
+    return contiguous ? std::vector<int64_t>() : order_by(local.sym_strides());
+  }
+  const auto routes = [](const Sharded& operand) { return !is_differentiable(operand.local); };
+  if (!is_op() && (program().tells_ranks_apart() || std::ranges::any_of(operands_, routes))) {
+    return {};
+  }
+  const Plan& plan = program().plan();
+  const Layout layout = alike ? Layout() : plan.result(result.index, result.element, nullptr, program().rank().coordinate).layout;
+  for (const auto& [operand, dims] : plan.counterparts(result.index, result.element)) {
+    if (std::ssize(dims) != local.dim()) {
+      continue;
+    }
+    const Sharded& model = operands_[operand];
+    const bool moved = program().operands()[operand].entry.moves();  // and so became contiguous
+    at::SymDimVector strides;
+    for (const int dim : dims) {
+      strides.push_back(moved ? c10::SymInt(-dim) : model.tensor.sym_stride(dim));
+    }
+    const std::vector<int64_t> order = order_by(strides);
+    std::vector<int64_t> seen;
+    for (const int64_t dim : order) {
+      if (example(local.sym_size(dim)) > 1 && std::ranges::count(layout.cuts, dim, &Cut::dim) == 0) {
+        seen.push_back(example(local.sym_stride(dim)));
+      }
+    }
+    if (std::ranges::is_sorted(seen, std::greater())) {
+      return std::ranges::is_sorted(order) ? std::vector<int64_t>() : order;
+    }
+  }
+  return {};
+}
+
 at::Tensor Frame::wrap_result(const Result& result, std::optional<size_t> holder) {
   at::Tensor local = result.tensor;
   const OperandSteps* operand = holder ? &program().operands()[*holder] : nullptr;
@@ -153,7 +220,7 @@ at::Tensor Frame::wrap_result(const Result& result, std::optional<size_t> holder
   }
   local = local.layout() == at::kStrided ? local : local.to_dense();
   const std::shared_ptr<BoundPath> path =
-      executable_->result_path(result.index, result.element, local, whole_gradient_);
+      executable_->result_path(result.index, result.element, local, dim_order(result, local), whole_gradient_);
   if (operand != nullptr && !scratch && !operand->entry.moves() && !before_[*holder].reshaped) {
     const std::shared_ptr<BoundPath>& entry = (*executable_->entries)[*holder];
     if (can_be_view(*entry, *path)) {

@@ -58,15 +58,12 @@ at::Tensor run_move(at::Tensor local, const Move& move, const LocalMesh& mesh) {
   return chunks::unpad(local, length, move.made, ranks, rank);
 }
 
-// Dense strides for `shape`, with the dims in the memory order of `local`, or contiguous for null.
-Shape dense_strides(const Shape& shape, const at::Tensor* local) {
-  std::vector<int64_t> order(shape.size());
-  std::iota(order.rbegin(), order.rend(), 0);
-  if (local != nullptr) {
-    std::ranges::stable_sort(order, {}, [&](int64_t dim) {
-      return to_size(local->sym_stride(dim)).example().value_or(std::numeric_limits<int64_t>::max());
-    });
+Shape dense_strides(const Shape& shape, std::vector<int64_t> order) {
+  if (order.empty()) {
+    order.resize(shape.size());
+    std::iota(order.begin(), order.end(), 0);
   }
+  std::ranges::reverse(order);
   Shape strides(shape.size());
   Size step = 1;
   for (const int64_t dim : order) {
@@ -74,6 +71,21 @@ Shape dense_strides(const Shape& shape, const at::Tensor* local) {
     step = step * max(shape[dim], 1);
   }
   return strides;
+}
+
+// `local` without gaps, and with its dims in that order in memory.
+at::Tensor make_dense(const at::Tensor& local, const std::vector<int64_t>& order) {
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  const at::Tensor ordered = order.empty() ? local : local.permute(order);
+  if (ordered.is_contiguous_or_false()) {
+    return local;
+  }
+  const at::Tensor dense = ordered.clone(at::MemoryFormat::Contiguous);
+  std::vector<int64_t> inverse(order.size());
+  for (int64_t i = 0; i < std::ssize(order); ++i) {
+    inverse[order[i]] = i;
+  }
+  return order.empty() ? dense : dense.permute(inverse);
 }
 
 }  // namespace
@@ -133,29 +145,22 @@ struct BoundPath::Run {
   }
 
   void operator()(const Wrap& step) {
+    if (strides == nullptr) {
+      value = collectives::after_all_sent(value, *bound.site_->mesh);
+    }
     if (step.to.plain) {
       return;
     }
-    bool permuted = false;
-    if (strides == nullptr && !value.is_contiguous_or_false()) {
-      const at::AutoDispatchBelowADInplaceOrView untracked;
-      permuted = step.keeps_dim_order;
-      if (!permuted || !value.is_non_overlapping_and_dense()) {
-        value = value.clone(permuted ? at::MemoryFormat::Preserve : at::MemoryFormat::Contiguous);
-      }
-    }
-    const Handle spec = strides != nullptr ? make_spec(step, *strides)
-                        : permuted ? make_spec(step, dense_strides(bound.path_.shape, &value))
-                                   : contiguous_spec(step);
+    value = strides == nullptr ? make_dense(value, step.dim_order) : value;
+    const Handle spec = strides == nullptr ? dense_spec(step) : make_spec(step, *strides);
     const at::Tensor local = std::exchange(value, host->wrap(value, spec));
     count_versions_with(value, local);
   }
 
   void operator()(const WriteBack& /*step*/) {
-    if (bound.moves_) {
-      const at::AutoDispatchBelowADInplaceOrView untracked;
-      outside->local.copy_(value);
-    }
+    value = collectives::after_all_sent(value, *bound.site_->mesh);
+    const at::AutoDispatchBelowADInplaceOrView untracked;
+    outside->local.copy_(value);
     value = outside->tensor;
   }
 
@@ -169,9 +174,9 @@ struct BoundPath::Run {
                            bound.path_.shape, global_strides, value.scalar_type());
   }
 
-  [[nodiscard]] Handle contiguous_spec(const Wrap& step) const {
+  [[nodiscard]] Handle dense_spec(const Wrap& step) const {
     if (bound.spec_dtype_ != value.scalar_type()) {
-      Handle spec = make_spec(step, dense_strides(bound.path_.shape, nullptr));
+      Handle spec = make_spec(step, dense_strides(bound.path_.shape, step.dim_order));
       bound.spec_dtype_ = value.scalar_type();
       bound.spec_.swap(spec);
     }

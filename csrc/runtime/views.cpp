@@ -13,10 +13,6 @@ namespace {
 
 using torch::autograd::ViewFunc;
 
-int64_t example(const c10::SymInt& size) {
-  return to_size(size).example().value_or(0);
-}
-
 // The first byte, and the one past the last.
 std::pair<int64_t, int64_t> span_of(const at::Tensor& tensor) {
   int64_t last = 0;
@@ -86,8 +82,8 @@ class ShardView final : public ViewFunc {
       const Recipe& recipe = *recipe_;
       lay_out_as_recorded(base);
       const Sharded operand = host->unwrap(recipe.to_operand ? (*recipe.to_operand)(base) : base);
-      const Entered entered = enter(std::make_shared<Paths>(1, recipe.entry), {&operand, 1});
-      const at::Tensor& shard = entered.shards[0];
+      // A trace cannot write through `as_strided` of an alias.
+      const at::Tensor shard = c10::GradMode::is_enabled() ? enter(std::make_shared<Paths>(1, recipe.entry), {&operand, 1}).shards[0] : operand.local;
       const at::Tensor local =
           shard.as_strided_symint(recipe.sizes, recipe.strides, shard.sym_storage_offset() + recipe.offset);
       view = wrap_view(operand, recipe.entry, local, recipe.exit, {}, c10::GradMode::is_enabled());

@@ -1,17 +1,21 @@
 """Asks Dynamo about the trace that it is making. Importing this imports Dynamo."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch._dynamo import exc, graph_break, symbolic_convert
+from torch._dynamo import allow_in_graph, exc, graph_break, symbolic_convert
 from torch._dynamo.comptime import comptime
 
+from dtensor_rules._compat.tracing import hidden_from_dynamo
 from dtensor_rules._errors import ShardingError
 
 __all__ = ["graph_break"]
 
 # Called when Dynamo gives up in the middle of `trace_whole`.
 on_abort: list[Callable[[], object]] = []
+# The message of the last ShardingError in a node, of which Dynamo keeps only a description.
+_refusals: list[str] = []
 
 
 class _TracedShardingError(ShardingError, exc.TorchRuntimeError):
@@ -20,6 +24,21 @@ class _TracedShardingError(ShardingError, exc.TorchRuntimeError):
     def __init__(self, message: str) -> None:
         RuntimeError.__init__(self, message)
         self.msg = message
+
+
+def graph_node(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo puts a call of it into the graph without looking inside. AOTAutograd does look."""
+
+    @functools.wraps(function)
+    def noting(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except ShardingError as error:
+            _refusals[:] = [str(error)]
+            raise
+
+    node: Callable[..., Any] = allow_in_graph(hidden_from_dynamo(noting))
+    return node
 
 
 def _tracer() -> Any:
@@ -49,22 +68,16 @@ def _inline_work(context: Any) -> None:
     tracer.symbolic_locals["result"] = work.call_function(tracer, [], {})
 
 
-def _sharding_error_behind(error: BaseException | None) -> ShardingError | None:
-    while error is not None and not isinstance(error, ShardingError):
-        error = error.__cause__ or error.__context__
-    return error
-
-
 def _inline_whole(context: Any) -> None:
+    _refusals.clear()
     try:
         _inline_work(context)
-    except exc.ObservedException:
-        raise
     except Exception as error:
-        for abort in on_abort:
+        # An error of the traced code may yet be caught there, and an outer call then goes on.
+        for abort in on_abort if _refusals or not isinstance(error, exc.ObservedException) else ():
             abort()
-        if (cause := _sharding_error_behind(error)) is not None:
-            raise _TracedShardingError(str(cause)) from None
+        if _refusals:
+            raise _TracedShardingError(_refusals.pop()) from None
         raise
 
 
@@ -72,7 +85,7 @@ def _inline_or_restart(context: Any) -> None:
     try:
         _inline_work(context)
     except (exc.Unsupported, exc.TorchRuntimeError) as error:
-        if not forbids_graph_breaks() or _sharding_error_behind(error):
+        if not forbids_graph_breaks() or _refusals or isinstance(error, ShardingError):
             raise
         _failures().add(context.get_local("key").as_python_constant())
         _tracer().speculation_log.clear()

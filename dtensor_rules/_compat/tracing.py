@@ -68,13 +68,17 @@ def forget_compiled_graphs() -> None:
 @contextlib.contextmanager
 def outside_the_trace() -> Iterator[None]:
     """Tensors are real again. It stays on this thread, which has this rank's device and stream."""
-    with (
-        unset_fake_temporarily(),
-        _disable_current_modes(),
-        torch._C._DisablePythonDispatcher(),
-        torch._C.DisableTorchFunction(),
-    ):
-        yield
+    torch.autograd._enable_record_function(False)
+    try:
+        with (
+            unset_fake_temporarily(),
+            _disable_current_modes(),
+            torch._C._DisablePythonDispatcher(),
+            torch._C.DisableTorchFunction(),
+        ):
+            yield
+    finally:
+        torch.autograd._enable_record_function(True)
 
 
 def keep_trace_out_of_cache() -> None:

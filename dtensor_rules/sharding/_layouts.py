@@ -92,7 +92,6 @@ def _remember(table: dict[Any, Any], key: Any, value: Any) -> None:
 class _KnownMesh:
     local: _C.LocalMesh
     specs: dict[_C.Layout, Spec] = field(default_factory=dict)
-    distributions: dict[Any, _C.Distribution] = field(default_factory=dict)
 
 
 # By identity: an equal mesh may belong to a later process group, or to another simulated rank.
@@ -135,21 +134,11 @@ def spec_for(mesh: DeviceMesh, layout: _C.Layout, shape: Sequence[int], like: to
 
 
 def identify(spec: Spec) -> _C.Distribution:
-    known = _known(spec.mesh)
-    key = (spec.placements, dtensor.shard_order(spec), dtensor.strides_mean_order(spec))
-
-    def make() -> _C.Distribution:
-        layout = layout_of(key[0], known.local.shape, *key[1:])
-        stated = dtensor.is_told_by_placements(spec)
-        return _C.Distribution(known.local, layout, dtensor.without_meta(spec), stated)
-
-    try:
-        found = known.distributions.get(key)
-    except TypeError:  # a symbolic split factor
-        return make()
-    if found is None:
-        _remember(known.distributions, key, found := make())
-    return found
+    mesh = local_mesh(spec.mesh)
+    order = dtensor.shard_order(spec), dtensor.strides_mean_order(spec)
+    layout = layout_of(spec.placements, mesh.shape, *order)
+    stated = dtensor.is_told_by_placements(spec)
+    return _C.Distribution(mesh, layout, dtensor.without_meta(spec), stated)
 
 
 # What the interpreter asks of Python.

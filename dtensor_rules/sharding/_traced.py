@@ -37,11 +37,6 @@ _INLINE, _ONE_NODE, _AS_OP, _EAGER = range(4)
 _running: Any = WeakIdKeyDictionary()
 
 
-def _node(function: Callable[..., Any]) -> Callable[..., Any]:
-    node: Callable[..., Any] = torch.compiler.allow_in_graph(hidden_from_dynamo(function))
-    return node
-
-
 def _is_opaque(value: Any) -> bool:
     return isinstance(value, str) and value == _OPAQUE
 
@@ -62,7 +57,7 @@ def _marker(*numbers: int) -> torch.Tensor:
     return torch.empty((0, *numbers), device="cpu")
 
 
-@_node
+@dynamo.graph_node
 def _choose_entry(token: str, args: Args, kwargs: Kwargs) -> torch.Tensor:
     planned, fake = _plan(token, args, kwargs), by_token[token].fake
     program = planned.program
@@ -75,7 +70,7 @@ def _choose_entry(token: str, args: Args, kwargs: Kwargs) -> torch.Tensor:
     return _marker(_AS_OP)
 
 
-@_node
+@dynamo.graph_node
 def _whole_call(token: str, args: Args, kwargs: Kwargs, as_op: bool) -> Any:
     callee = by_token[token]
     for key, value in _operands.by_key(args, kwargs):
@@ -90,7 +85,7 @@ def _whole_call(token: str, args: Args, kwargs: Kwargs, as_op: bool) -> Any:
     return callee(*args, **kwargs)
 
 
-@_node
+@dynamo.graph_node
 def _enter(token: str, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     """A tensor for `_leave`, then the shards, then a marker for each int that changes."""
     planned = _plan(token, args, kwargs)
@@ -110,7 +105,7 @@ def _enter(token: str, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     return [ticket, *planned.tensors(*invocation.arguments()), *changes]
 
 
-@_node
+@dynamo.graph_node
 def _leave(ticket: torch.Tensor, results: Any) -> list[torch.Tensor]:
     invocation: _C.Invocation = _running.pop(ticket)
     invocation.run_to_kernel()

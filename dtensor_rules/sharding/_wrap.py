@@ -84,7 +84,11 @@ class Wrapped:
         return self._call(args, kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        if instance is None:
+            return self
+        if is_dynamo_compiling():  # Dynamo cannot make a method
+            return functools.partial(self, instance)
+        return types.MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"wrap({self.callee.name}, {self.callee.source.given!r})"

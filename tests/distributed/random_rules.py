@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 NAMES = ("a", "b", "c")
+START = 3
 SIZES = (0, 1, 1, 2, 2, 3, 4, 4, 4, 5, 6, 7, 8, 8, 8, 10, 12)
 
 
@@ -28,7 +29,7 @@ def _weights(count, like):
 
 
 class Case:
-    """`kernel(a, b, c, bias, out, groups, start)` is a product of its operands, reduced."""
+    """`kernel(a, b, c, bias, out, groups, start, ints, flag)` is a product of its operands, reduced."""
 
     def __init__(self, seed):
         self.random = pick = random.Random(seed)
@@ -38,11 +39,14 @@ class Case:
         self.named = named = self.factors[len(self.ellipsis) :]
         self.operands = {name: self._operand() for name in NAMES[: pick.randint(1, 3)]}
         self._bind_all_factors()
+        self.twins = len(self.operands) < 3 and pick.random() < 0.15  # the last operand is `a` again
+        if self.twins:
+            self.operands[NAMES[len(self.operands)]] = self.operands["a"]
         self.linear = []
         if pick.random() < 0.4:
             members = pick.sample(list(self.operands), pick.randint(1, len(self.operands)))
             self.linear = [members] if pick.random() < 0.5 else [[name] for name in members]
-        self.offset = self._maybe(named, 0.25)
+        self.offset = self._maybe(named, 0.35)
         self.sized = self._maybe(named, 0.25)
         self.collective = self._maybe(named, 0.15)
         self.results = [self._result() for _ in range(pick.choice((1, 1, 2)))]
@@ -51,6 +55,19 @@ class Case:
             self.bias = self.results[0]
         if not self.linear and not self.collective and pick.random() < 0.25:
             self.out = Pattern(self._dims(self._subset(0.85), whole=False))
+        self.in_list = pick.random() < 0.4  # the size and the offset are elements of `ints`
+        self.like = self._maybe(list(self.operands), 0.25)
+        self.keep = self._maybe(list(self.operands), 0.1)
+        self.whole = self._maybe(named, 0.1)
+        self.access = "" if self.twins else pick.choice(("",) * 6 + ("const", "scratch"))  # to `a`
+        # Positions below this count for nothing, and a rank that has only those uses no operand.
+        self.first_used = START + pick.randint(1, 6) if self.offset and pick.random() < 0.6 else 0
+        self.memory = pick.choice(("dense", "dense", "transposed", "sliced"))  # of the results
+        # A further result: the random numbers that the product is scaled by, or a view of `a`.
+        self.extra = "" if self.linear else pick.choice(("",) * 4 + ("random", "view"))
+        if self.extra == "view" and self.access == "scratch":
+            self.extra = ""
+        self.noise = None  # stands in for the draws
 
     def _maybe(self, options, chance):
         return self.random.choice(options) if self.random.random() < chance else None
@@ -123,15 +140,31 @@ class Case:
     def rule(self):
         # The bias has the result's dims, and nothing tells the factors apart in a merged one.
         operands = ", ".join(name + self._text(p) for name, p in self.tensors.items())
-        text = f"{operands} -> {', '.join(p.combine + self._text(p) for p in self.results)}"
+        results = [p.combine + self._text(p) for p in self.results]
+        if self.extra == "random":
+            results.append(self._text(Pattern([[factor] for factor in self.factors])))
+        elif self.extra == "view":
+            results.append("same" + self._text(self.operands["a"]))
+        text = f"{operands} -> {', '.join(results)}"
+        groups, start = ("ints[0]", "ints[-1]") if self.in_list else ("groups", "start")
         clauses = {
             "linear " + ", ".join(map("+".join, self.linear)): self.linear,
             "once bias": self.bias,
-            f"groups = size({self.sized})": self.sized,
-            f"start += offset({self.offset})": self.offset,
+            f"{groups} = size({self.sized})": self.sized,
+            f"{start} += offset({self.offset})": self.offset,
             f"collective {self.collective}": self.collective,
+            f"like {self.like}": self.like,
+            f"keep {self.keep}": self.keep,
+            f"whole {self.whole}": self.whole,
+            f"{self.access} a": self.access,
+            "random": self.extra == "random",
         }
         return "; ".join([text, *(clause for clause, used in clauses.items() if used)])
+
+    @property
+    def numbers(self):
+        groups = self.sizes.get(self.sized, 0)
+        return groups, START, [groups, 7, START]
 
     def shape(self, pattern):
         sizes = self.sizes | dict.fromkeys(pattern.broadcast, 1)
@@ -171,27 +204,52 @@ class Case:
         sizes = iter(values.shape)
         return values.reshape([math.prod(next(sizes) for _ in dim) for dim in pattern.dims])
 
-    def kernel(self, a, b=None, c=None, bias=None, out=None, groups=0, start=0, shard=None):
-        given = {"a": a, "b": b, "c": c}
+    def _lay_out(self, result):
+        if self.memory == "transposed" and result.ndim > 1:
+            return result.transpose(0, -1).contiguous().transpose(0, -1)
+        if self.memory == "sliced" and result.ndim > 0:
+            return torch.cat([result, result], -1)[..., result.shape[-1] :]
+        return result
+
+    def kernel(self, a, b, c, bias, out, groups, start, ints, flag, shard=None):
+        if self.in_list:
+            groups, start = ints[0], ints[2]
+        given = {"a": a.clone() if self.access == "scratch" else a, "b": b, "c": c}
+        if self.access == "scratch":
+            a.detach().fill_(torch.nan)
         members = {name for group in self.linear for name in group}
         terms = {n: self._align(given[n], p, n in members) for n, p in self.operands.items()}
-        values = math.prod(sum(terms.pop(name) for name in group) for group in self.linear)
-        values = values * math.prod(terms.values())
+        values = -2 if flag else 1
+        for group in self.linear:
+            values = values * sum([terms.pop(name) for name in group])
+        for term in terms.values():
+            values = values * term
         if self.sized:
             assert groups == values.shape[self.factors.index(self.sized)]
+        if self.whole:
+            assert self.sizes[self.whole] == values.shape[self.factors.index(self.whole)]
+        if self.extra == "random":
+            noise = torch.rand(values.shape, dtype=a.dtype, device=a.device)
+            noise = noise if self.noise is None else self.noise
+            values = values * noise
         if self.offset:
             dim = self.factors.index(self.offset)
             positions = torch.arange(values.shape[dim], dtype=a.dtype, device=a.device) + start
-            values = (values.movedim(dim, -1) * (positions.sin() + 2)).movedim(-1, dim)
+            weights = (positions.sin() + 2) * (positions >= self.first_used)
+            idle = start + values.shape[dim] <= self.first_used < START + self.sizes[self.offset]
+            values = (values.movedim(dim, -1) * weights).movedim(-1, dim)
+            values = values.new_zeros(values.shape) if idle else values
         if self.collective:
             total = values.sum(self.factors.index(self.collective), keepdim=True)
             values = values + (total if shard is None else shard.all_reduce(total, self.collective))
-        results = [self._spell_out(values, pattern, shard) for pattern in self.results]
+        results = [self._lay_out(self._spell_out(values, p, shard)) for p in self.results]
         if bias is not None:
             results[0] = results[0] + bias
         if out is not None:
             out.add_(self._spell_out(values, self.out, None))
+        if self.extra:
+            results.append(noise if self.extra == "random" else a.view_as(a))
         return results[0] if len(results) == 1 else tuple(results)
 
     def collective_kernel(self, shard, *args):
-        return self.kernel(*args[:7], shard=shard)
+        return self.kernel(*args[:9], shard=shard)

@@ -94,6 +94,20 @@ def assert_same(found, expected, gather=True, **tolerances):
         assert found == expected
 
 
+def assert_true_strides(tensor):
+    """The global strides order the dims, and leave gaps, as the shard's do."""
+    local = tensor.to_local()
+    assert local.is_contiguous() or not tensor.is_contiguous()
+    dims = [dim for dim, size in enumerate(local.shape) if size > 1 and local.numel()]
+    assert sorted(dims, key=local.stride) == sorted(dims, key=tensor.stride)
+
+
+def assert_same_on_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    assert values == [value] * len(values)
+
+
 class Traffic(TorchDispatchMode):
     """Records the collectives that run: their kinds, and the elements that this rank puts in."""
 

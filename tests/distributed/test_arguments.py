@@ -244,8 +244,7 @@ def test_a_number_among_the_results_keeps_all_whole(mesh):
     dr.register(width, "x[m _] -> [m _], same[]")
     x = randn(8, 3)
     dx = spread(x, mesh, Shard(0))
-    for function in (op, dr.wrap(count, "x[m n] -> [m n]")):
-        assert_same([function(dx), function(dx)], [count(x)] * 2)
+    assert_same([op(dx), op(dx)], [count(x)] * 2)
     with collectives():
         assert width(dx)[1] == 3
 

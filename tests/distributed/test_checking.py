@@ -80,7 +80,7 @@ def test_a_bias_that_starts_at_zero_hides_nothing(mesh, checking):
     with pytest.raises(dr.RuleViolation, match="in place of the zeros in bias, result 0 is wrong"):
         _linear(NAIVE).op(x, w, bias)
     calls = spread(torch.zeros(()), mesh, Replicate())
-    result = dr.wrap(layer, "x[m k], w[n k], bias[n] -> sum[m n]; once bias")(x, w, bias, calls)
+    result = dr.wrap(layer, "x[m k], w[n k], bias[n] -> sum[m n]; once bias", mutates="calls")(x, w, bias, calls)
     assert_same([result, bias, calls], [X @ W.T, 0 * BIAS, torch.ones(())])
 
 
@@ -95,9 +95,21 @@ def test_a_learning_rate_that_starts_at_zero_hides_nothing(mesh, checking):
     assert_same(p, X)
 
 
-def test_it_names_randomness_as_the_cause(mesh, checking):
-    with pytest.raises(dr.RuleViolation, match="It draws random numbers"):
-        dr.wrap(lambda x: x + torch.rand_like(x), "x[...] -> [...]")(spread(X, mesh, Shard(1)))
+def test_it_names_a_state_of_the_kernel_as_the_cause(mesh, checking):
+    own = torch.Generator().manual_seed(0)
+    noisy = dr.wrap(lambda x: x + torch.rand(x.shape, generator=own).to(x), "x[...] -> [...]")
+    with pytest.raises(dr.RuleViolation, match="It has a generator or a state of its own"):
+        noisy(spread(X, mesh, Shard(1)))
+
+
+def test_it_passes_scratch_operands_and_leaves_random_calls_alone(mesh, checking, caplog):
+    def double(x, work):
+        return work.copy_(x.sum(0)).new_tensor(2) * x
+
+    x, work = spread(X, mesh, Shard(0)), spread(X[0], mesh, Replicate())
+    assert_same(dr.wrap(double, "x[m _], work[_] -> [m _]; scratch work")(x, work), 2 * X)
+    dr.wrap(torch.rand_like, "_0[...] -> [...]; random")(x)
+    assert "skips this plan, as it draws random numbers" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])

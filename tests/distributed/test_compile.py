@@ -258,3 +258,60 @@ def test_the_disk_cache_tells_ranks_and_rules_apart(mesh, shared_cache):
         assert result.placements == (R,)
         assert_same(result, ramp(x))
     assert torch.compiler.config.cache_key_tag.startswith("the user's own")
+
+
+class PointerScale(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x, w):
+        self.seen.append(x.detach().clone())
+        return Scale.apply(x, w)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("fake", [None, lambda x, w: torch.empty_like(x)], ids=["trial", "fake"])
+def test_a_module_that_takes_pointers(mesh, fake, backend):
+    module = PointerScale()
+    scale = dr.wrap(module, "x[m _], w[_] -> [m _]", fake=fake)
+    compiled = torch.compile(lambda x, w: scale(x, w), backend=backend, fullgraph=True, dynamic=True)
+    for rows in (8, 12):
+        x, w = randn(rows, 3).requires_grad_(), randn(3).requires_grad_()
+        dx, dw = spread(x, mesh, Shard(0), grad=True), spread(w, mesh, R, grad=True)
+        module.seen.clear()
+        result = compiled(dx, dw)
+        assert fake is None or len(module.seen) == 1
+        assert torch.equal(module.seen[-1], dx.to_local())
+        found = torch.autograd.grad(result, (dx, dw), dx.detach())
+        assert_same((result, found), (x * w, torch.autograd.grad(x * w, (x, w), x)))
+
+
+def test_a_wrong_fake_is_refused(mesh):
+    head = dr.wrap(lambda x: x[:, :2] * 2, "x[m _] -> [m _]", fake=torch.empty_like)
+    with pytest.raises(dr.ShardingError, match=r"returned \[\(\[4, 2\].*compiled for \[\(\[4, 3\]"):
+        torch.compile(head, backend="aot_eager")(spread(randn(8, 3), mesh, Shard(0)))
+
+
+@pytest.mark.parametrize("changed", ["forward", "backward"])
+def test_the_disk_cache_follows_what_a_collective_function_traces_to(mesh, shared_cache, changed):
+    settings = {"op": "sum"}
+
+    def reduce(shard, x):
+        return shard.all_reduce(x, "m", op=settings["op"])
+
+    rule = "x[m] -> [m]"
+    outer, inner = (Kernel(f"{name}(Tensor x) -> Tensor", torch.clone).op for name in ("f", "g"))
+    torch.library.register_autograd(outer, lambda ctx, gradient: inner(gradient))
+    for op in (outer, inner):
+        if (op is outer) == (changed == "forward"):
+            dr.register(op, f"{rule}; collective m", collective=reduce)
+        else:
+            dr.register(op, rule)
+    x = torch.tensor([1.0, 2.0])
+    for settings["op"], expected in (("sum", 3.0), ("max", 2.0)):
+        torch.compiler.reset()
+        dx = spread(x, mesh, Shard(0), grad=True)
+        result = torch.compile(lambda x: outer(x), fullgraph=True)(dx)
+        result.backward(dx.detach())
+        assert_same(result if changed == "forward" else dx.grad, torch.full((2,), expected))

@@ -267,7 +267,7 @@ def test_a_mutated_statistic_is_the_global_one(mesh, wrapped, with_collective):
     collective = over_ranks if with_collective else None
     op = Kernel("cast(Tensor x, Tensor(a!) amax) -> Tensor", cast).op
     dr.register(op, rule, collective=collective)
-    op = dr.wrap(cast, rule, collective=collective) if wrapped else op
+    op = dr.wrap(cast, rule, collective=collective, mutates="amax") if wrapped else op
     x = randn(8, 3)
     for _ in range(2):
         dx, amax = spread(x, mesh, Shard(0)), spread(x[0, 0] * 0, mesh, R)

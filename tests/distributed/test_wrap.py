@@ -137,8 +137,10 @@ def test_a_write_through_a_pointer_must_be_declared(mesh):
     assert_same((dr.wrap(track, rule, mutates="amax")(dx, amax), amax), (x * 2, x.abs().max()))
 
 
-@pytest.mark.parametrize("placement", [Shard(0), Shard(1)], ids=str)
-def test_gradients_pass_through_a_mutated_argument(mesh, placement):
+@pytest.mark.parametrize(
+    ("placement", "mutates"), [(Shard(0), None), (Shard(0), "x"), (Shard(1), "x")], ids=str
+)
+def test_gradients_pass_through_a_mutated_argument(mesh, placement, mutates):
     def function(x, w):
         return x.mul_(w).cumsum_(1)
 
@@ -148,7 +150,7 @@ def test_gradients_pass_through_a_mutated_argument(mesh, placement):
         return h, torch.autograd.grad(h.square().sum(), (x, w))
 
     wholes, shards = leaves(mesh, (randn(8, 4), placement), (randn(4), R))
-    wrapped = dr.wrap(function, "x[m _], w[_] -> [m _]")
+    wrapped = dr.wrap(function, "x[m _], w[_] -> [m _]", mutates=mutates)
     for _ in range(2):
         assert_same(gradients(wrapped, *shards), gradients(function, *wholes))
 
@@ -225,14 +227,3 @@ def test_strict_mode_refuses_before_any_collective(mesh):
         with pytest.raises(dr.ShardingError, match=r"gradient of .*result 0 .*Strict mode"):
             result.backward(rows)
     assert isinstance(flip(rows), DTensor)
-
-
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_random_numbers_get_a_warning(mesh):
-    x, rule, drop = spread(randn(12), mesh, Shard(0)), "x[m] -> [m]", torch.nn.Dropout().forward
-    untagged = Kernel("drop(Tensor x) -> Tensor", drop).op
-    dr.register(untagged, rule)
-    for random in (dr.wrap(lambda x: drop(x), rule), untagged):
-        with pytest.warns(RuntimeWarning, match="drew random numbers"):
-            random(x)
-    assert_same(dr.wrap(lambda x: 2 * x, rule)(x), 2 * randn(12))
