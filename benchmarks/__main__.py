@@ -19,6 +19,8 @@ from benchmarks.harness import Row, Settings
 # A suite's module in this folder, and the ranks that it runs on under torchrun, or 0 for none.
 SUITES = {
     "calls": 0,
+    "by_hand": 0,
+    "blocks": 2,
     "kernels": 0,
     "projection": 0,
     "split": 2,

@@ -32,7 +32,7 @@ def _row(settings: Settings, case: str, calls: dict[str, Callable[[], object]]) 
     return Row(case, {"ours": usual}, note=", ".join(growth))
 
 
-def _list_row(settings: Settings, length: int) -> Row:
+def _list_rows(settings: Settings, length: int) -> list[Row]:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     mesh = init_device_mesh("cpu", (1,))
     library = torch.library.Library("scaling", "DEF")
@@ -43,9 +43,13 @@ def _list_row(settings: Settings, length: int) -> Row:
     double = torch.ops.scaling.double.default
     torch.testing.assert_close(double(xs)[-1].to_local(), 2 * xs[-1].to_local())
     calls = {"usual": lambda: double(xs[:length]), "length": lambda: double(xs)}
-    row = _row(settings, f"an op on a list of {length} DTensors", calls)
+    rows = [_row(settings, f"an op on a list of {length} DTensors", calls)]
+    step = dr.wrap(torch._foreach_add_, "_0[...], _1[...] ->; zip")
+    ps, gs = ([x.clone() for _ in range(10) for x in xs] for _ in range(2))
+    calls = {"usual": lambda: step(ps[: len(xs)], gs[: len(xs)]), "length": lambda: step(ps, gs)}
+    rows.append(_row(settings, f"a function on a list of {len(xs)} pairs of DTensors", calls))
     dist.destroy_process_group()
-    return row
+    return rows
 
 
 def run(settings: Settings) -> Iterator[Row]:
@@ -60,5 +64,5 @@ def run(settings: Settings) -> Iterator[Row]:
                 for name, sample in samples.items()
             }
             yield _row(settings, case, steps)
-    if settings.wants("an op on a list"):
-        yield _list_row(settings, 4 if settings.quick else 100)
+    if settings.wants("an op or a function on a list"):
+        yield from _list_rows(settings, 4 if settings.quick else 100)

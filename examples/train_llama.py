@@ -91,7 +91,7 @@ def prepare(options: Namespace, device: torch.device) -> tuple[Trainer, Batches]
     batches = Batches(tokens, options.batch_size, options.seq_len, options.seed)
     ops = STOCK if options.stock else FUSED
     model = new_model(options, ops, device)
-    parallelize(model, mesh, compiled=options.compile)
+    parallelize(model, mesh, compiled=options.compile, stock=options.stock)
     return Trainer(model, model, options.lr, mesh["dp"], ops.loss_context), batches
 
 

@@ -1,10 +1,13 @@
 #include "runtime/boundary.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/saved_variable.h>
 
 #include <algorithm>
 
@@ -78,12 +81,15 @@ class ExitBackward final : public LinkedNode {
  public:
   ExitBackward(std::shared_ptr<BoundPath> path, Edge replaced, const at::Tensor& local,
                const Links& links, bool may_send)
-      : LinkedNode(edges(std::move(replaced), local, links)), path_(std::move(path)), may_send_(may_send) {}
+      : LinkedNode(edges(std::move(replaced), local, links)), path_(std::move(path)), may_send_(may_send) {
+    take_bookmark(links);
+  }
 
   [[nodiscard]] std::string name() const override { return "WrapBackward"; }
 
   variable_list apply(variable_list&& gradients) override {
     variable_list results(num_outputs());
+    open_bookmark();
     if (!gradients[0].defined()) {
       return results;
     }
@@ -132,7 +138,29 @@ bool is_differentiable(const at::Tensor& tensor) {
   return tensor.is_floating_point() || tensor.is_complex();
 }
 
-Edge LinkedNode::add_link_input() {
+struct LinkedNode::Bookmark {
+  torch::autograd::SavedVariable saved{new_token(), /*is_output=*/false};
+  int opened_by = -1;  // a backward pass may ask only once
+};
+
+void LinkedNode::take_bookmark(const Links& links) {
+  if (!links.empty()) {
+    bookmark_ = static_cast<LinkedNode*>(links[0].function.get())->bookmark_;
+  }
+}
+
+void LinkedNode::open_bookmark() {
+  const int pass = torch::autograd::get_current_graph_task_id();
+  if (bookmark_ && std::exchange(bookmark_->opened_by, pass) != pass) {
+    bookmark_->saved.unpack();
+  }
+}
+
+Edge LinkedNode::add_link_input(const Links& earlier) {
+  if (at::SavedTensorDefaultHooks::get_hooks()) {
+    bookmark_ = std::make_shared<Bookmark>();
+  }
+  take_bookmark(earlier);
   static const auto* const like = new at::Tensor(new_token());
   const uint32_t input = add_input_metadata(*like);
   return {getptr(), input};
@@ -173,7 +201,7 @@ Entered enter(const std::shared_ptr<const Paths>& paths, std::span<const Sharded
     for (size_t i = 0; i < tensors.size(); ++i) {
       torch::autograd::set_history(node->next_edge(i).is_valid() ? entered.shards[i] : at::Tensor(), node);
     }
-    entered.link = node->add_link_input();
+    entered.link = node->add_link_input({});
   }
   return entered;
 }

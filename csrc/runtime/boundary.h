@@ -60,14 +60,25 @@ class LinkedNode : public torch::autograd::Node {
  public:
   using Node::Node;
 
-  // Call it after the other inputs have been added.
-  torch::autograd::Edge add_link_input();
+  // Call it after the other inputs have been added, and after the collectives that the node stands
+  // for. `earlier` are the links that lead on from it.
+  torch::autograd::Edge add_link_input(const Links& earlier);
 
  protected:
   // The links for a node that this one's backward records.
   Links links_in_backward(const at::Tensor& token);
   // Undefined if `link` is not valid.
   static at::Tensor token_for(const torch::autograd::Edge& link);
+
+  // Checkpointing recomputes when a saved tensor is first needed, and only up to the last one saved.
+  // So that all ranks repeat the same collectives, whatever their kernels saved, a call saves one
+  // after each of its own, and its backward starts by asking for the first.
+  struct Bookmark;
+  void take_bookmark(const Links& links);
+  void open_bookmark();
+
+ private:
+  std::shared_ptr<Bookmark> bookmark_;
 };
 
 }  // namespace dtensor_rules

@@ -66,7 +66,7 @@ at::Tensor Peers::record(const at::Tensor& tensor, const at::Tensor& result, Adj
   edges.insert(edges.end(), links_.begin(), links_.end());
   const auto node = make_node<CollectiveBackward>(mesh_, std::move(adjoint), std::move(edges));
   torch::autograd::set_history(result, node);
-  const torch::autograd::Edge link = node->add_link_input();
+  const torch::autograd::Edge link = node->add_link_input(links_);
   if (!links_.empty()) {
     links_ = {link};
   }

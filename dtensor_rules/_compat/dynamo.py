@@ -12,6 +12,12 @@ from dtensor_rules._errors import ShardingError
 
 __all__ = ["graph_break"]
 
+# Newer versions let the traced code catch an op's failure on fake tensors.
+_UNTRACEABLE = (
+    exc.Unsupported,
+    exc.TorchRuntimeError,
+    getattr(exc, "FakeTensorObservedException", exc.Unsupported),
+)
 # Called when Dynamo gives up in the middle of `trace_whole`.
 on_abort: list[Callable[[], object]] = []
 # The message of the last ShardingError in a node, of which Dynamo keeps only a description.
@@ -84,7 +90,7 @@ def _inline_whole(context: Any) -> None:
 def _inline_or_restart(context: Any) -> None:
     try:
         _inline_work(context)
-    except (exc.Unsupported, exc.TorchRuntimeError) as error:
+    except _UNTRACEABLE as error:
         if not forbids_graph_breaks() or _refusals or isinstance(error, ShardingError):
             raise
         _failures().add(context.get_local("key").as_python_constant())

@@ -1,8 +1,11 @@
 """A byte-level Llama, written for one device. parallelize.py shards it without changing it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tiny_llama.ops import Ops
@@ -33,6 +36,30 @@ class Norm(nn.Module):
         return self.ops.add_rms_norm(x, residual, self.weight, _EPS)
 
 
+def attention(
+    ops: Ops,
+    x: Tensor,
+    wq: Tensor,
+    wk: Tensor,
+    wv: Tensor,
+    wo: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    mask: Tensor,
+) -> Tensor:
+    def heads(weight: Tensor) -> Tensor:
+        # Heads lead, so a DTensor keeps them sharded when matmul folds them with the batch.
+        return F.linear(x, weight).unflatten(-1, (-1, 2 * cos.shape[-1])).permute(2, 0, 1, 3)
+
+    q, k = ops.rope(heads(wq), cos, sin), ops.rope(heads(wk), cos, sin)
+    weights = ops.softmax(ops.add(q @ k.transpose(-2, -1), mask), -1)
+    return F.linear((weights @ heads(wv)).permute(1, 2, 0, 3).flatten(2), wo)
+
+
+def feed_forward(ops: Ops, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return F.linear(ops.swiglu(F.linear(x, gate), F.linear(x, up)), down)
+
+
 class Attention(nn.Module):
     cos: Tensor
     sin: Tensor
@@ -40,7 +67,7 @@ class Attention(nn.Module):
 
     def __init__(self, config: Config, ops: Ops) -> None:
         super().__init__()
-        self.ops = ops
+        self.function: Callable[..., Tensor] = partial(attention, ops)
         self.head_dim = config.dim // config.heads
         self.wq, self.wk, self.wv, self.wo = (
             nn.Linear(config.dim, config.dim, bias=False) for _ in range(4)
@@ -54,30 +81,21 @@ class Attention(nn.Module):
         for name, table in tables.items():
             self.register_buffer(name, table, persistent=False)
 
-    def split_heads(self, x: Tensor) -> Tensor:
-        # Heads lead, so they stay sharded when matmul folds them together with the batch.
-        return torch.unflatten(x, -1, (-1, self.head_dim)).permute(2, 0, 1, 3)
-
     def forward(self, x: Tensor) -> Tensor:
-        q = self.ops.rope(self.split_heads(self.wq(x)), self.cos, self.sin)
-        k = self.ops.rope(self.split_heads(self.wk(x)), self.cos, self.sin)
-        v = self.split_heads(self.wv(x))
-        weights = self.ops.softmax(self.ops.add(q @ k.transpose(-2, -1), self.mask), -1)
-        out: Tensor = self.wo((weights @ v).permute(1, 2, 0, 3).flatten(2))
-        return out
+        weights = self.wq.weight, self.wk.weight, self.wv.weight, self.wo.weight
+        return self.function(x, *weights, self.cos, self.sin, self.mask)
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: Config, ops: Ops) -> None:
         super().__init__()
-        self.ops = ops
+        self.function: Callable[..., Tensor] = partial(feed_forward, ops)
         self.gate = nn.Linear(config.dim, 3 * config.dim, bias=False)
         self.up = nn.Linear(config.dim, 3 * config.dim, bias=False)
         self.down = nn.Linear(3 * config.dim, config.dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.down(self.ops.swiglu(self.gate(x), self.up(x)))
-        return out
+        return self.function(x, self.gate.weight, self.up.weight, self.down.weight)
 
 
 class Block(nn.Module):

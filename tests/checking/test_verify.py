@@ -55,7 +55,7 @@ def test_it_leaves_everything_as_it_was():
         out.copy_(x)
 
     subject = op("scribble(Tensor x, Tensor(a!) out) -> ()", scribble, fake=False)
-    dr.register(subject, "x[m n], out[m n] ->")
+    dr.register(subject, "x[m n], out[m n] ->; random")
     x, out = randn(3, 4).requires_grad_(), torch.zeros(3, 4, dtype=torch.float64)
     states = torch.get_rng_state(), random.getstate(), dict(dr.rules()), threading.active_count()
     dr.verify(subject, (x, out))

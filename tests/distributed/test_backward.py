@@ -6,6 +6,7 @@ import torch.distributed as dist
 import torch.distributed.nn.functional as dist_nn
 from torch.distributed.tensor import Replicate, Shard
 
+from torch.utils.checkpoint import checkpoint
 import dtensor_rules as dr
 from tests.distributed.support import assert_same, collectives, randn, spread
 
@@ -50,6 +51,19 @@ def test_ranks_that_use_different_weights_of_a_list(mesh, order):
     dx, dids = spread(x, mesh, S0), spread(ids, mesh, S0)
     found = derivatives(lambda: wrapped(dx, dids, ws).full_tensor(), ws, order)
     torch.testing.assert_close(found, derivatives(lambda: experts(x, ids, ws), ws, order))
+
+
+@pytest.mark.parametrize("ids", [[0, 0, 1, 1], [2, 3, 3, 2]], ids=str)
+def test_checkpointing_repeats_the_collectives_on_an_idle_rank_too(mesh, ids):
+    wrapped = dr.wrap(experts, "x[t _], ids[t], w[e _ _] -> sum[t _]; first += offset(e); keep w; like x")
+    x, w, ids = randn(4, 3).requires_grad_(), randn(4, 3, 3).requires_grad_(), torch.tensor(ids)
+    dx, dw, dids = spread(x, mesh, S0, grad=True), spread(w, mesh, S0, grad=True), spread(ids, mesh, R)
+
+    def twice(x):
+        return wrapped(wrapped(x, dids, dw), dids, dw)
+
+    found = derivatives(lambda: checkpoint(twice, dx, use_reentrant=False), (dx, dw), 1)
+    assert_same(found, derivatives(lambda: experts(experts(x, ids, w), ids, w), (x, w), 1))
 
 
 def test_an_output_argument_that_an_idle_rank_leaves_alone(mesh):

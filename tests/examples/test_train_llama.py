@@ -2,6 +2,9 @@
 
 import dataclasses
 import gzip
+import shutil
+import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.debug import CommDebugMode
 
 import train_llama
-from common.data import read_text
+from common.data import Batches, read_text
 from common.job import UsageError
 
 SMALL = "--dim 32 --heads 4 --seq-len 16 --batch-size 4 --steps 3 --sample-tokens 4"
@@ -72,19 +75,19 @@ def test_ops_run_on_shards_and_only_the_loss_communicates(device, monkeypatch):
             with CommDebugMode() as communication:
                 result = op(*args, **kwargs)
             split = args[1] if name == "linear_cross_entropy" else args[0]
-            seen.add((name, *split.placements, communication.get_total_counts()))
+            seen.add((name, getattr(split, "placements", split.shape), communication.get_total_counts()))
             return result
 
         return call
 
     expected = {
-        ("rms_norm", Shard(1), 0),
-        ("add_rms_norm", Shard(1), 0),
-        ("rope", Shard(0), 0),
-        ("add", Shard(0), 0),
-        ("softmax", Shard(0), 0),
-        ("swiglu", Shard(2), 0),
-        ("linear_cross_entropy", Shard(0), 1),
+        ("rms_norm", (Shard(1),), 0),
+        ("add_rms_norm", (Shard(1),), 0),
+        ("rope", (2, 4, 16, 8), 0),  # half of the heads, as plain tensors
+        ("add", (2, 4, 16, 16), 0),
+        ("softmax", (2, 4, 16, 16), 0),
+        ("swiglu", (4, 16, 48), 0),
+        ("linear_cross_entropy", (Shard(0),), 1),
     }
     replace_ops(monkeypatch, **{name: spy(name) for name, *_ in expected})
     train(device, "--steps 1")
@@ -100,6 +103,21 @@ def test_resuming_on_other_meshes_continues_the_same_curve(device, shared_tmp_pa
         resumed += train(device, flags, str(shared_tmp_path))
     torch.testing.assert_close(torch.tensor(resumed), torch.tensor(unbroken), rtol=1e-4, atol=0)
     assert sorted(path.name for path in shared_tmp_path.iterdir()) == ["step-4", "step-6"]
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_checkpoint_of_the_first_release_resumes(device, shared_tmp_path, monkeypatch):
+    stored = Path(__file__).with_name("checkpoint_v1")
+    if dist.get_rank() == 0:
+        shutil.copytree(stored / "step-5", shared_tmp_path / "step-5")
+    dist.barrier()
+    # The default text differs among Python versions, so the batches of that run are stored too.
+    rows = json.loads((stored / "batches.json").read_text())
+    monkeypatch.setattr(Batches, "at", lambda _, step: torch.tensor([list(bytes.fromhex(row)) for row in rows[str(step)]]))
+    flags = "--dim 16 --layers 1 --heads 2 --steps 8 --sample-tokens 4 --checkpoint"
+    history = train_llama.train(train_llama.parse([*flags.split(), str(shared_tmp_path)]), device)
+    assert len(history) == 3
+    assert [history[0].loss, history[2].loss] == pytest.approx([5.5250, 5.5056], abs=1e-4)
 
 
 @pytest.mark.distributed(world_size=2)
