@@ -47,6 +47,11 @@ def run(settings: Settings) -> Iterator[Row]:
 
         times = race(settings, steps, rounds=25, turn_seconds=0.2)
         speeds = " and ".join(f"{tokens / figure.value:,.0f}" for figure in times.values())
-        yield Row(f"{case}: time", times, 1.5 if case == "TP, the default model" else None, f"{speeds} tokens/s")
+        yield Row(
+            f"{case}: time",
+            times,
+            1.5 if case == "TP, the default model" else None,
+            f"{speeds} tokens/s",
+        )
         peaks: dict[str, Figure] = {n: peak_memory(settings, step) for n, step in steps.items()}
         yield Row(f"{case}: memory of a rank", peaks, 1.0, "over weights and optimizer state")

@@ -1,25 +1,39 @@
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 with_cuda: bool
 
+class Role(enum.Enum):
+    operand = 0
+    tensor = 1
+    size = 2
+    integer = 3
+    factor = 4
+
+class Mention:
+    clause: str
+    role: Role
+    name: str
+    element: int | None
+    label: str
+    at: int
+    factor: str
+
+# The name or the word in front, its position in the text, and the dims. A dim is its parts, and the
+# argument after its @ with that one's position.
+_Pattern: TypeAlias = tuple[str, int, list[tuple[tuple[str | int, ...], str, int]]]
+
 class Rule:
+    length: int
+    mentions: list[Mention]
+    operands: list[_Pattern]
+    results: list[_Pattern]
+    clauses: dict[str, str]  # the text of each kind, by its word
     def __init__(self, text: bytes | str) -> None: ...
-    @property
-    def zip(self) -> bool: ...
-    @property
-    def length(self) -> int: ...
-    @property
-    def mentions(self) -> list[tuple[str, str, int, str]]:
-        """Role, argument, position in the text, and the factor of a size or an offset."""
-    @property
-    def results(self) -> list[tuple[str, int]]:
-        """How ranks combine each, and its position in the text."""
-    @property
-    def collective(self) -> list[tuple[str, int]]: ...
     def require_known_sizes(self) -> None: ...
     def point_at(self, at: int, problem: str, fix: str, /) -> str: ...
 
@@ -43,34 +57,8 @@ class Layout:
     @property
     def cuts(self) -> list[Cut]: ...
     def pending(self, mesh_dim: int, /) -> Pending: ...
+    def describe(self, mesh: Sequence[int], /) -> str: ...
 
-class MoveKind(enum.Enum):
-    slice = 0
-    to_partial = 1
-    all_gather = 2
-    all_reduce = 3
-    reduce_scatter = 4
-    all_to_all = 5
-
-class Move:
-    kind: MoveKind
-    mesh_dim: int
-    undone: Cut
-    made: Cut
-    pending: Pending
-    joined_length: int
-    bytes: float
-
-def find_moves(
-    shape: Sequence[int],
-    item_bytes: int,
-    source: Layout,
-    target: Layout,
-    mesh: Sequence[int],
-    coordinate: Sequence[int],
-    /,
-) -> list[Move]: ...
-def chunk_length(length: int, count: int, index: int, /) -> int: ...
 def local_shape(
     shape: Sequence[int], layout: Layout, mesh: Sequence[int], coordinate: Sequence[int], /
 ) -> list[int]: ...
@@ -81,42 +69,41 @@ class ResultKind(enum.Enum):
     list = 1
     unknown = 2
 
-class Place:
-    layout: Layout
-    divided: int
-
-class ResultPlace(Place):
+class ResultPlace:
     shape: list[int]
-    weight: tuple[int, int] | None
+    layout: Layout
+    destination: Layout
+    scaled: bool
 
 class FactorShare:
     name: str
     size: int
-    local_size: int
     offset: int
     mesh_dims: list[int]
 
 class Plan:
     problem_count: int
-    runs_collective: bool
     cost: float
     def __init__(
         self,
         rule: Rule,
         mesh: Sequence[int],
-        tensors: Sequence[tuple[str, int, int, Sequence[int], int, Layout, bool, bool]],
+        tensors: Sequence[
+            tuple[str, str, int, int, Sequence[int], int, Layout, int, bool, bool, bool, bool]
+        ],
         integers: dict[str, int],
+        numbers: set[str],
         results: Sequence[ResultKind],
         whole_because: str,
+        is_op: bool,
+        declares_writes: bool,
         /,
     ) -> None:
-        """A tensor is its name, index and list length, shape, item size and layout, whether it is
-        mutated, and whether its gradient is derived from the plan."""
+        """csrc/python/programs.cpp lists the facts of a tensor."""
     def choices(self, problem: int, /) -> list[str]: ...
     def possible_choices(self, problem: int, /) -> list[str]: ...
     def force(self, choices: Sequence[str], /) -> bool: ...
-    def operand(self, tensor: int, /) -> Place: ...
-    def moves(self, coordinate: Sequence[int], /) -> dict[int, list[Move]]: ...
+    def operand(self, tensor: int, /) -> Layout: ...
     def result(
         self,
         index: int,
@@ -126,30 +113,133 @@ class Plan:
         /,
     ) -> ResultPlace: ...
     def shares(self, coordinate: Sequence[int], /) -> list[FactorShare]: ...
-    def reason(self, tensor: int, mesh_dim: int, /) -> str: ...
+
+class MoveReport:
+    tensor: str
+    kind: str
+    mesh_dim: int
+    bytes: float
+    communicates: bool
+    why: str
+
+class SetInt:
+    argument: Mention
+    adds: bool
+    value: int
+
+class Program:
+    communicates: bool
+    communicates_after_kernel: bool
+    divided: bool
+    reseeds: bool
+    runs_collective: bool
+    set_ints: list[SetInt]
+    writable: list[int]  # the operands that the kernel may write to
+    def __init__(self, plan: Plan, coordinate: Sequence[int], /) -> None: ...
+    def result_elements(self) -> list[int]: ...
+    def report_moves(self) -> list[MoveReport]: ...
+    def report_steps(self) -> list[str]: ...
+
+class LocalMesh:
+    device_mesh: DeviceMesh
+    shape: list[int]
+    coordinate: list[int]
+    names: list[str]
+    inside: bool
+    def __init__(
+        self,
+        device_mesh: DeviceMesh,
+        shape: Sequence[int],
+        coordinate: Sequence[int] | None,
+        names: Sequence[str],
+        groups: Sequence[str],
+        /,
+    ) -> None: ...
+
+class Distribution:
+    mesh: LocalMesh
+    layout: Layout
+    def __init__(
+        self, mesh: LocalMesh, layout: Layout, spec: object, stated_by_placements: bool, /
+    ) -> None: ...
+
+class Peers:
+    def __init__(self, mesh: LocalMesh, /) -> None:
+        """Its collectives have no gradient."""
+    def all_reduce(self, tensor: torch.Tensor, op: Pending, mesh_dim: int, /) -> torch.Tensor: ...
+    def all_gather(self, tensor: torch.Tensor, mesh_dim: int, /) -> torch.Tensor: ...
+
+class Prepared:
+    program: Program
+    def __init__(
+        self,
+        plan: Plan,
+        name: str,
+        distributions: Sequence[Distribution],
+        traced: bool,
+        positional_count: int,
+        keywords: tuple[str, ...],
+        returns: Sequence[tuple[int, bool]],
+        /,
+    ) -> None: ...
+    def rearrange(
+        self,
+        defaults: Sequence[object],
+        order: Sequence[int],
+        keywords: tuple[str, ...],
+        integers: dict[str, int],
+        /,
+    ) -> None: ...
+    def map_results(self, results: object, visit: Callable[[Any, int, int], object], /) -> Any:
+        """`visit` takes a value, the rule's result that it belongs to, and its index in a list."""
+
+class Invocation:
+    seed: torch.Tensor | None
+    def run_to_kernel(self) -> bool: ...
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]: ...
+    def finish(self, results: object, /) -> Any: ...
 
 class Calls:
     def __init__(self, above_autograd: bool, /) -> None: ...
     def __len__(self) -> int: ...
     def key_by(self, positions: Sequence[int], names: frozenset[str], /) -> None: ...
-    def call(
+    def entry(
+        self, owner: object, kernel: Callable[..., Any], op: object | None, /
+    ) -> Callable[..., Any]:
+        """A function of `args, kwargs`; or for an op, its entry for `__torch_dispatch__`."""
+    def execute(
         self,
         owner: object,
         kernel: Callable[..., Any],
+        planned: object,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         /,
     ) -> Any: ...
-    def dispatch(
-        self, owner: object, kernel: Callable[..., Any], known: object, /, *entry_arguments: Any
-    ) -> Any: ...
+    def start(
+        self, prepared: Prepared, args: tuple[Any, ...], kwargs: dict[str, Any], /
+    ) -> Invocation: ...
     def clear(self) -> None: ...
 
-def use_dtensor(kind: type, identify: Callable[[Any], Any], /) -> None: ...
-def distribution(dtensor: torch.Tensor, /) -> Any: ...
+class Snapshot:
+    def __init__(self, tensor: torch.Tensor, /) -> None: ...
+    def differs(self) -> bool: ...
+
+def use_dtensor(helpers: object, /) -> None: ...
+def distribution(dtensor: torch.Tensor, /) -> Distribution: ...
+def hides_dtensor(value: object, /) -> bool: ...
 def set_observed(observed: bool, /) -> None: ...
-def detach_as(tensor: torch.Tensor, twin: torch.Tensor, /) -> torch.Tensor: ...
-def count_versions_with(tensor: torch.Tensor, twin: torch.Tensor, /) -> None: ...
+def set_strict(strict: bool, /) -> None: ...
+def is_strict() -> bool: ...
+def forbid(what: str, /) -> NoReturn: ...
+def gather(
+    local: torch.Tensor, shape: Sequence[int], distribution: Distribution, /
+) -> torch.Tensor: ...
+def take_part(whole: torch.Tensor, cut: Cut, ranks: int, rank: int, /) -> torch.Tensor: ...
+def pad_part(part: torch.Tensor, length: int, cut: Cut, ranks: int, /) -> torch.Tensor: ...
+def join_parts(stacked: torch.Tensor, length: int, cut: Cut, ranks: int, /) -> torch.Tensor: ...
+def generator_mark(device: torch.device, /) -> list[int]: ...
+def call_seeded(seed: int, device: torch.device, function: Callable[[], Any], /) -> Any: ...
 def recompute_table(name: str, overload: str, /) -> None: ...
 def replace_schema(text: str, /) -> None: ...
 def refuse_data_pointer(storage: int, message: str, /) -> None: ...

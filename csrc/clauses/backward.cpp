@@ -1,5 +1,5 @@
-// `backward whole` or `backward term`: what the backward pass of a collective function that does its
-// own communication expects, as the gradient of a result that the ranks share.
+// `backward whole` or `backward term`: what the backward pass of a collective function that does
+// its own communication expects, as the gradient of a result that the ranks share.
 
 #include <algorithm>
 

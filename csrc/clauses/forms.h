@@ -31,7 +31,9 @@ class ListClause : public Clause {
   explicit ListClause(Mention::Role role) : role_(role) {}
 
   void parse(Cursor& cursor) override;
-  [[nodiscard]] std::string print() const override { return word_ + " " + join_names(names_, ", "); }
+  [[nodiscard]] std::string print() const override {
+    return word_ + " " + join_names(names_, ", ");
+  }
   [[nodiscard]] std::vector<Mention> mentions() const override;
 
  protected:

@@ -65,9 +65,10 @@ Layout destination(const Operand& model, const Mesh& mesh, const BoundPattern& r
   // What the kernel's split has cut stays so only where `x` has no say.
   Layout end{wanted, left.pending};
   for (const Cut& cut : left.cuts) {
-    const bool shared = std::ranges::any_of(result.dims[cut.dim].extents, [&](const Extent& extent) {
-      return extent.factor != kNoFactor && model.dim_of(extent.factor);
-    });
+    const bool shared =
+        std::ranges::any_of(result.dims[cut.dim].extents, [&](const Extent& extent) {
+          return extent.factor != kNoFactor && model.dim_of(extent.factor);
+        });
     if (!shared && end.cut_on(cut.mesh_dim) == nullptr) {
       end.cuts.push_back(cut);
     }

@@ -19,7 +19,8 @@ class LinearClause final : public Clause {
   }
 
   [[nodiscard]] std::string print() const override {
-    return "linear " + join(groups_, ", ", [](const auto& group) { return join_names(group, "+"); });
+    return "linear " +
+           join(groups_, ", ", [](const auto& group) { return join_names(group, "+"); });
   }
 
   [[nodiscard]] std::vector<Mention> mentions() const override {

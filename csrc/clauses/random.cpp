@@ -1,4 +1,5 @@
-// `random`: the kernel draws random numbers. Shards get different streams and replicas the same one.
+// `random`: the kernel draws random numbers. Shards get different streams and replicas the same
+// one.
 
 #include <utility>
 
@@ -12,7 +13,8 @@ class RandomClause final : public WordClause {
   // A call has one stream, which cannot both differ and agree along a mesh dim.
   void prepare(Call& call) const override { call.split_alike = true; }
 
-  // The terms of a Partial operand count as replicas: a result is linear in them only under one draw.
+  // The terms of a Partial operand count as replicas: a result is linear in them only under one
+  // draw.
   void lower(Builder& builder) const override {
     const Rank& rank = *builder.rank;
     const uint32_t splitting = builder.plan->splitting_mesh_dims(/*collective_only=*/false);

@@ -5,20 +5,20 @@
 namespace dtensor_rules {
 
 // A row has the clause's word, which also names its file, then its mark and an example.
-#define DTENSOR_RULES_CLAUSES(ROW)                \
-  ROW(linear, "", "linear a, b+c")                \
-  ROW(once, "", "once a")                         \
-  ROW(size, "=", "n = size(f)")                   \
-  ROW(offset, "+=", "n += offset(f)")             \
-  ROW(whole, "", "whole f")                       \
-  ROW(plain, "", "plain a")                       \
-  ROW(const, "", "const a")                       \
-  ROW(scratch, "", "scratch a")                   \
-  ROW(keep, "", "keep a")                         \
-  ROW(like, "", "like a")                         \
-  ROW(random, "", "random")                       \
-  ROW(zip, "", "zip")                             \
-  ROW(collective, "", "collective f")             \
+#define DTENSOR_RULES_CLAUSES(ROW)    \
+  ROW(linear, "", "linear a, b+c")    \
+  ROW(once, "", "once a")             \
+  ROW(size, "=", "n = size(f)")       \
+  ROW(offset, "+=", "n += offset(f)") \
+  ROW(whole, "", "whole f")           \
+  ROW(plain, "", "plain a")           \
+  ROW(const, "", "const a")           \
+  ROW(scratch, "", "scratch a")       \
+  ROW(keep, "", "keep a")             \
+  ROW(like, "", "like a")             \
+  ROW(random, "", "random")           \
+  ROW(zip, "", "zip")                 \
+  ROW(collective, "", "collective f") \
   ROW(backward, "", "backward whole")
 
 #define DTENSOR_RULES_DECLARE(word, mark, form) std::unique_ptr<Clause> make_##word##_clause();

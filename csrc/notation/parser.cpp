@@ -22,8 +22,7 @@ class Parser : Cursor {
     do {
       add(rule_.operands, kMaxPatterns, "operands", peek().at) = operand();
     } while (accept(","));
-    const bool operand_follows =
-        peek().kind == Token::Kind::kWord && peek(1).text == "[";
+    const bool operand_follows = peek().kind == Token::Kind::kWord && peek(1).text == "[";
     expect("->", operand_follows ? "Put a comma between operands, and -> before the results."
                                  : kRuleForm);
     if (!at_end() && peek().text != ";") {

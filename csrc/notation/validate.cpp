@@ -37,7 +37,7 @@ void check_dims(const Rule& rule, const Pattern& pattern, size_t ellipses) {
     const Dim& dim = pattern.dims[i];
     if (dim.index_argument && i != indexed) {
       rule.fail(dim.at, "a tensor has room for one @",
-           "For several dim arguments, pass a function that returns the rule.");
+                "For several dim arguments, pass a function that returns the rule.");
     }
     if (dim.index_argument && pattern.ellipses() == 2 && !is_between_ellipses(pattern, i)) {
       rule.fail(dim.at, "the dim with @ belongs between the two ...", "Write [... v@dim ...].");
@@ -47,15 +47,15 @@ void check_dims(const Rule& rule, const Pattern& pattern, size_t ellipses) {
     }
     if (ellipses == 0) {
       rule.fail(dim.at, "no operand has ..., so it stands for nothing here",
-           "Put ... in an operand, or write the result's dims out.");
+                "Put ... in an operand, or write the result's dims out.");
     }
     if (++seen > ellipses) {
       rule.fail(dim.at, "it is unclear which dims belong to this ...",
-           "Use one ..., or two around a dim that an operand places: x[... v@dim ...].");
+                "Use one ..., or two around a dim that an operand places: x[... v@dim ...].");
     }
     if (pattern.ellipses() < ellipses) {
       rule.fail(dim.at, "the rule has two ..., and it is unclear which this one is",
-           "Repeat both in order, as in [... v ...] or [... ...].");
+                "Repeat both in order, as in [... v ...] or [... ...].");
     }
   }
 }
@@ -72,11 +72,11 @@ void check_result(const Rule& rule, size_t index, size_t ellipses) {
           std::ranges::none_of(rule.mentions, [&](const Mention& mention) {
             return mention.role == Role::kSize && mention.factor.text == name;
           })) {
-        rule.fail(part.at,
-             concat("result ", index, " has the factor ", name, ", but no operand does"),
-             concat("Check the spelling. Write _ for a size that the kernel picks, or bind it to "
-                    "an int argument: count = size(",
-                    name, ")."));
+        rule.fail(
+            part.at, concat("result ", index, " has the factor ", name, ", but no operand does"),
+            concat("Check the spelling. Write _ for a size that the kernel picks, or bind it to "
+                   "an int argument: count = size(",
+                   name, ")."));
       }
     }
   }
@@ -87,10 +87,11 @@ void check_result(const Rule& rule, size_t index, size_t ellipses) {
     if (std::ranges::none_of(rule.mentions, [&](const Mention& mention) {
           return mention.role == Role::kSettledFactor && mention.name.text == name;
         })) {
-      rule.fail(result.argument.at,
-           concat("result ", index, " lacks ", what, name, ", so it must say how ranks combine it"),
-           concat("Write sum", to_string(rule, result), " (or mean, max, min, same), or keep ",
-                  name, " whole by writing _ for it."));
+      rule.fail(
+          result.argument.at,
+          concat("result ", index, " lacks ", what, name, ", so it must say how ranks combine it"),
+          concat("Write sum", to_string(rule, result), " (or mean, max, min, same), or keep ", name,
+                 " whole by writing _ for it."));
     }
   };
   for (int factor = 0; std::cmp_less(factor, rule.factors.size()); ++factor) {
@@ -113,7 +114,7 @@ void require_operand(const Rule& rule, const Name& name, std::string_view clause
 void require_factor(const Rule& rule, const Name& name) {
   if (rule.find_factor(name.text) == kNoFactor) {
     rule.fail(name.at, concat(name.text, " is not a factor of this rule"),
-         "Name a factor that stands in the dims of an operand or a result.");
+              "Name a factor that stands in the dims of an operand or a result.");
   }
 }
 
@@ -123,7 +124,7 @@ void check_roles(const Rule& rule) {
   const auto claim = [&](const Name& name) {
     if (!taken.insert(name.text).second) {
       rule.fail(name.at, concat(name.text, " already has a meaning in this rule"),
-           "Mention it once: as an operand, after @, or in one size or offset clause.");
+                "Mention it once: as an operand, after @, or in one size or offset clause.");
     }
   };
   std::set<std::string_view> indices;
@@ -216,8 +217,8 @@ void require_known_sizes(const Rule& rule) {
       if (part.factor != kNoFactor && !known[part.factor]) {
         const std::string& name = rule.factors[part.factor];
         rule.fail(part.at, concat("nothing tells the size of ", name),
-             concat("Give the size of a block, as in (", name,
-                    " 32), or bind it to an int argument: groups = size(", name, ")."));
+                  concat("Give the size of a block, as in (", name,
+                         " 32), or bind it to an int argument: groups = size(", name, ")."));
       }
     }
   }

@@ -214,8 +214,8 @@ class Binder {
     const int factor = rule_->find_factor(mention.factor.text);
     std::optional<Size>& size = problem_.factors[factor].size;
     if (size && *size != found->second) {
-      throw ShardingError(concat(found->first, " is ", found->second, ", but ",
-                                 origin_of(factor), ". Correct the argument or the rule."));
+      throw ShardingError(concat(found->first, " is ", found->second, ", but ", origin_of(factor),
+                                 ". Correct the argument or the rule."));
     }
     size = found->second;
     origins_[factor] = {nullptr, &found->first};
@@ -289,7 +289,7 @@ std::optional<int> BoundPattern::dim_of(int factor) const {
 }
 
 Problem bind_problem(const Rule& rule, const Call& call,
-             const std::vector<const TensorArgument*>& tensors) {
+                     const std::vector<const TensorArgument*>& tensors) {
   return Binder(rule, call).run(tensors);
 }
 

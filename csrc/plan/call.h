@@ -22,8 +22,8 @@ enum class Access : uint8_t {
 };
 
 struct TensorArgument {
-  std::string name;       // in the rule
-  std::string parameter;  // in the signature
+  std::string name;        // in the rule
+  std::string parameter;   // in the signature
   int index = kNotInList;  // in its list argument
   int list_length = 0;
   Shape shape;  // global
@@ -32,8 +32,8 @@ struct TensorArgument {
   Access access = Access::kRead;
   bool derives_gradient = false;  // its gradient's layout must follow from this plan
   bool plain = false;             // it is no DTensor
-  bool admitted = true;           // false for a plain tensor that nothing says is equal on all ranks
-  size_t first = 0;               // the first tensor of the call that is this very tensor
+  bool admitted = true;  // false for a plain tensor that nothing says is equal on all ranks
+  size_t first = 0;      // the first tensor of the call that is this very tensor
 
   [[nodiscard]] bool mutated() const { return access == Access::kMutate; }
   [[nodiscard]] std::string label() const {

@@ -148,7 +148,9 @@ Cost Costs::price(const Split& split) const {
     const TensorArgument& tensor = *problem_->operands[i].tensor;
     const Layout target = operand_layout(*problem_, *mesh_, split, i);
     cost.bytes += bytes_moved(tensor.shape, tensor.item_bytes, tensor.layout, target, *mesh_);
-    cost.bytes += tensor.mutated() ? bytes_moved(tensor.shape, tensor.item_bytes, target, tensor.layout, *mesh_) : 0;
+    cost.bytes += tensor.mutated()
+                      ? bytes_moved(tensor.shape, tensor.item_bytes, target, tensor.layout, *mesh_)
+                      : 0;
     item_bytes = std::max(item_bytes, tensor.item_bytes);
   }
   uint32_t sending = 0;

@@ -109,7 +109,8 @@ Size local_length(Size length, int dim, const std::vector<Cut>& cuts, const Mesh
   return length;
 }
 
-Shape local_shape(Shape shape, const Layout& layout, const Mesh& mesh, const Coordinate& coordinate) {
+Shape local_shape(Shape shape, const Layout& layout, const Mesh& mesh,
+                  const Coordinate& coordinate) {
   for (int dim = 0; std::cmp_less(dim, shape.size()); ++dim) {
     shape[dim] = local_length(shape[dim], dim, layout.cuts, mesh, coordinate);
   }

@@ -51,7 +51,8 @@ Size chunk_length(const Size& length, int64_t count, int64_t index);
 // What the rank at `coordinate` holds of a dim of global size `length`.
 Size local_length(Size length, int dim, const std::vector<Cut>& cuts, const Mesh& mesh,
                   const Coordinate& coordinate);
-Shape local_shape(Shape shape, const Layout& layout, const Mesh& mesh, const Coordinate& coordinate);
+Shape local_shape(Shape shape, const Layout& layout, const Mesh& mesh,
+                  const Coordinate& coordinate);
 
 // Whether the cuts of a dim of global size `length` give all ranks equal parts of equal pieces.
 bool divides_evenly(Size length, int dim, const std::vector<Cut>& cuts, const Mesh& mesh);

@@ -129,8 +129,8 @@ bool Plan::problems_must_agree() const {
     }
   }
   return call_.split_alike || std::ranges::any_of(call_.tensors, [](const TensorArgument& tensor) {
-    return tensor.index == kNotInList && tensor.derives_gradient;
-  });
+           return tensor.index == kNotInList && tensor.derives_gradient;
+         });
 }
 
 void Plan::choose_splits() {

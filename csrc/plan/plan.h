@@ -74,7 +74,8 @@ class Plan {
   [[nodiscard]] bool moves_results() const { return moves_results_; }
   // The tensors that have a dim for each of a result's, and those dims. Dims correspond by their
   // factors, and the others in order.
-  [[nodiscard]] std::vector<std::pair<size_t, std::vector<int>>> counterparts(size_t index, int element) const;
+  [[nodiscard]] std::vector<std::pair<size_t, std::vector<int>>> counterparts(size_t index,
+                                                                              int element) const;
   // A bit for each mesh dim that splits a factor: any, or a collective one.
   [[nodiscard]] uint32_t splitting_mesh_dims(bool collective_only) const;
   // Whether the shards behind an element of the results have size 1 in the same dims on all ranks.

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "plan/call.h"
 #include "notation/rule.h"
+#include "plan/call.h"
 
 namespace dtensor_rules {
 
@@ -66,7 +66,8 @@ struct Problem {
   std::vector<LinearGroup> linear;
   bool ranks_known = true;  // false when an `@` points at no dim: then results have any shape
   // If set, where a result ends up that the kernel leaves in the given layout.
-  std::function<Layout(const Problem&, const Mesh&, const BoundPattern&, const Layout&)> destination;
+  std::function<Layout(const Problem&, const Mesh&, const BoundPattern&, const Layout&)>
+      destination;
 };
 
 // Bars a choice. The first reason given is the one that users see.
@@ -78,7 +79,8 @@ void close(std::string& reason, const Pieces&... pieces) {
 }
 
 // Matches the dims and finds the sizes. Throws ShardingError where they contradict the rule.
-Problem bind_problem(const Rule& rule, const Call& call, const std::vector<const TensorArgument*>& tensors);
+Problem bind_problem(const Rule& rule, const Call& call,
+                     const std::vector<const TensorArgument*>& tensors);
 
 // Records what each factor and linear group of a bound problem allows.
 void restrict_splits(const Rule& rule, const Call& call, Problem& problem);

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "plan/costs.h"
 #include "notation/errors.h"
+#include "plan/costs.h"
 #include "plan/plan.h"
 
 namespace dtensor_rules {

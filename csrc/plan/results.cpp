@@ -56,7 +56,8 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
     }
   }
   ResultPlace place{{result_layout(bound, call_.mesh, split, result), divided_mesh_dims(split)},
-                    known_shape(result), {}};
+                    known_shape(result),
+                    {}};
   // A `_` in front of a split factor that turns out empty leaves no pieces.
   for (Cut& cut : place.layout.cuts) {
     cut.pieces = std::max<int64_t>(cut.pieces, 1);
@@ -74,12 +75,14 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
   return place;
 }
 
-std::vector<std::pair<size_t, std::vector<int>>> Plan::counterparts(size_t index, int element) const {
+std::vector<std::pair<size_t, std::vector<int>>> Plan::counterparts(size_t index,
+                                                                    int element) const {
   const Problem& problem = problems_.at(call_.zipped ? std::max(element, 0) : 0);
   const BoundPattern& result = problem.results.at(index);
   const auto partner = [](const BoundDim& dim, const BoundPattern& other) -> std::optional<int> {
     for (const Extent& extent : dim.extents) {
-      if (const auto found = extent.factor == kNoFactor ? std::nullopt : other.dim_of(extent.factor)) {
+      if (const auto found =
+              extent.factor == kNoFactor ? std::nullopt : other.dim_of(extent.factor)) {
         return found;
       }
     }

@@ -53,7 +53,9 @@ void Program::add_operands() {
     const TensorArgument& tensor = call.tensors[i];
     const Outside arrival{tensor.layout, tensor.plain};
     const Place place = plan_->operand(i);
-    Path entry{tensor.label(), tensor.shape, tensor.item_bytes, {Unwrap{arrival}}};
+    Path entry{tensor.label(), tensor.shape, tensor.item_bytes, {}};
+    entry.steps.reserve(2);
+    entry.steps.emplace_back(Unwrap{arrival});
     entry.steps.emplace_back(Redistribute(entry, rank_, /*inward=*/true, arrival, place));
     divided_ |= place.divided != 0;
 
@@ -99,7 +101,9 @@ bool Program::tells_ranks_apart() const {
 Path Program::write_back(size_t operand) const {
   const Path& entry = operands_.at(operand).entry;
   const Redistribute& step = entry.redistribution();
-  return {entry.label, entry.shape, entry.item_bytes,
+  return {entry.label,
+          entry.shape,
+          entry.item_bytes,
           {Redistribute(entry, rank_, /*inward=*/false, step.outside, step.place), WriteBack{}}};
 }
 
@@ -107,7 +111,7 @@ Path Program::result(size_t index, int element, const Returned* returned) const 
   const Call& call = plan_->call();
   ResultPlace place = plan_->result(
       index, element, returned == nullptr ? nullptr : &returned->local_shape, rank_.coordinate);
-  Path path{concat("result ", index), place.shape, 1, {}};
+  Path path{"result " + std::to_string(index), place.shape, 1, {}};
   Wrap wrap{{place.destination}};
   if (returned == nullptr) {
     for (const TensorArgument& tensor : call.tensors) {
@@ -118,6 +122,7 @@ Path Program::result(size_t index, int element, const Returned* returned) const 
     place.divided &= ~returned->whole_gradient;
     wrap.dim_order = returned->dim_order;
   }
+  path.steps.reserve(3);
   if (!(place.total == 1)) {
     path.steps.emplace_back(Scale{place.share, place.total});
   }

@@ -75,7 +75,8 @@ Path Path::adjoint(const Rank& rank, const Outside& arrival) const {
 }
 
 std::string SetInt::describe() const {
-  return concat(argument.label(), adds ? " grows by each rank's offset along " : " is each rank's size of ",
+  return concat(argument.label(),
+                adds ? " grows by each rank's offset along " : " is each rank's size of ",
                 argument.factor.text, ".");
 }
 

@@ -40,7 +40,8 @@ struct Unwrap {
   Outside from;
 };
 
-// Puts a shard into a new DTensor, with strides that are the same on all ranks. Its adjoint is Unwrap.
+// Puts a shard into a new DTensor, with strides that are the same on all ranks. Its adjoint is
+// Unwrap.
 struct Wrap {
   Outside to;
   std::vector<int64_t> dim_order = {};  // in memory, outermost first; empty if contiguous

@@ -1,7 +1,10 @@
 // The warm call path: it finds a call's program by all that the program depends on, and runs it.
 // Python is entered only to make a new program, and for the kernel.
 
+#include <torch/csrc/Exceptions.h>
+
 #include <memory>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -16,8 +19,8 @@ constexpr size_t kMaxKeyWords = size_t{1} << 18U;
 
 bool observed = false;  // every call is announced to Python
 
-// The programs of one op or function, which is their `owner` in Python. This keeps neither the owner
-// nor the kernel, so it is in no cycle that Python cannot collect.
+// The programs of one op or function, which is their `owner` in Python. This keeps neither the
+// owner nor the kernel, so it is in no cycle that Python cannot collect.
 class Calls {
  public:
   explicit Calls(bool above_autograd) : reader_(above_autograd) {}
@@ -45,19 +48,32 @@ class Calls {
       return run(owner, kernel, known, std::move(reading));
     }
     const size_t generation = generation_;
-    const py::tuple first = owner.attr("run_new")(py::handle(args), kwargs == nullptr ? py::dict() : py::handle(kwargs));
+    const py::dict keywords =
+        kwargs == nullptr ? py::dict() : py::reinterpret_borrow<py::dict>(kwargs);
+    if (cacheable) {
+      if (const py::object planned = attribute(owner, plan_new_)(py::handle(args), keywords);
+          !planned.is_none()) {
+        const Known known = known_as(planned);
+        if (generation == generation_) {
+          known_.insert(std::move(reading.key), known);
+        }
+        return run(owner, kernel, known, std::move(reading));
+      }
+    }
+    const py::tuple first = owner.attr("run_new")(py::handle(args), keywords);
     if (cacheable && generation == generation_ && !first[0].is_none()) {
       known_.insert(std::move(reading.key), known_as(first[0]));
     }
     return first[1];
   }
 
-  py::object execute(py::handle owner, py::handle kernel, const py::object& planned, const py::tuple& args,
-                     const py::dict& kwargs) {
+  py::object execute(py::handle owner, py::handle kernel, const py::object& planned,
+                     const py::tuple& args, const py::dict& kwargs) {
     return run(owner, kernel, known_as(planned), read(owner, args.ptr(), kwargs.ptr()));
   }
 
-  std::unique_ptr<Invocation> start(const std::shared_ptr<Prepared>& prepared, const py::tuple& args, const py::dict& kwargs) {
+  std::unique_ptr<Invocation> start(const std::shared_ptr<Prepared>& prepared,
+                                    const py::tuple& args, const py::dict& kwargs) {
     return naming(prepared->executable->site->name, [&] {
       return std::make_unique<Invocation>(prepared, reader_.read(args.ptr(), kwargs.ptr()));
     });
@@ -89,42 +105,84 @@ class Calls {
     }
   }
 
-  static py::object run(py::handle owner, py::handle kernel, const Known& known, Reading&& reading) {
+  static py::object run(py::handle owner, py::handle kernel, const Known& known,
+                        Reading&& reading) {
     return naming(known.prepared->executable->site->name, [&] {
       Invocation invocation(known.prepared, std::move(reading));
       py::object results;
       while (const CallKernel* step = invocation.run_to_kernel()) {
-        results = invocation.call(step->collective_dims == 0
-                                      ? kernel
-                                      : owner.attr("bind_collective")(known.planned, invocation.frame().peers()));
+        results = invocation.call(
+            step->collective_dims == 0
+                ? kernel
+                : owner.attr("bind_collective")(known.planned, invocation.frame().peers()));
       }
       return invocation.finish(results);
     });
   }
 
   Reader reader_;
+  py::handle plan_new_ = interned("plan_new");
   size_t generation_ = 0;
   LruCache<Known> known_{kMaxPrograms, kMaxKeyWords};
 };
 
-// An op's entry for DTensors. `kernel` calls `known`, and dangles once that op is defined anew.
-py::object dispatch(Calls& calls, py::handle owner, py::handle kernel, py::handle known,
-                    py::handle /*cls*/, py::handle op, py::handle /*types*/, const py::tuple& args,
-                    py::handle kwargs) {
-  if (!op.is(known)) {
-    return owner.attr("run_redefined")(args, kwargs);
+// The entries of warm calls are plain C functions, as pybind11's dispatch would take a tenth of
+// such a call. `self` holds the Calls and its address, the owner, the kernel and, for an op, the
+// op.
+py::object call_entry(PyObject* self, PyObject* args, PyObject* kwargs) {
+  auto* calls = static_cast<Calls*>(PyLong_AsVoidPtr(PyTuple_GET_ITEM(self, 1)));
+  if (!PyTuple_Check(args) || (kwargs != Py_None && !PyDict_Check(kwargs))) {
+    throw py::type_error("expected the arguments of a call, as a tuple and a dict");
   }
-  return calls.call(owner, kernel, args.ptr(), kwargs.ptr());
+  return calls->call(PyTuple_GET_ITEM(self, 2), PyTuple_GET_ITEM(self, 3), args, kwargs);
 }
 
-std::shared_ptr<Prepared> prepare(std::shared_ptr<Program> program, std::string name, std::shared_ptr<LocalMesh> mesh,
+// For a function it takes `args, kwargs`, and for an op `cls, op, types, args[, kwargs]`.
+PyObject* enter_call(PyObject* self, PyObject* const* given, Py_ssize_t count) {
+  try {
+    PyObject* op = PyTuple_GET_ITEM(self, 4);
+    const Py_ssize_t first = op == Py_None ? 0 : 3;
+    if (count <= first) {
+      throw py::type_error("the arguments of the call are missing");
+    }
+    PyObject* kwargs = count > first + 1 ? given[first + 1] : Py_None;
+    // The kernel dangles once its op is defined anew.
+    if (op != Py_None && given[1] != op) {
+      const py::handle owner = PyTuple_GET_ITEM(self, 2);
+      return owner.attr("run_redefined")(py::handle(given[first]), py::handle(kwargs))
+          .release()
+          .ptr();
+    }
+    return call_entry(self, given[first], kwargs).release().ptr();
+  } catch (const ShardingError& error) {
+    set_error("ShardingError", error.what());
+  } catch (...) {
+    torch::translate_exception_to_python(std::current_exception());
+  }
+  return nullptr;
+}
+
+py::object make_entry(const py::object& calls, py::handle owner, py::handle kernel, py::handle op) {
+  static PyMethodDef definition{
+      "call", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(&enter_call)),
+      METH_FASTCALL, nullptr};
+  const py::tuple self =
+      py::make_tuple(calls, checked(PyLong_FromVoidPtr(calls.cast<Calls*>())), owner, kernel, op);
+  return checked(PyCFunction_New(&definition, self.ptr()));
+}
+
+std::shared_ptr<Prepared> prepare(std::shared_ptr<Plan> plan, std::string name,
                                   std::vector<std::shared_ptr<Distribution>> spellings, bool traced,
-                                  std::vector<py::object> defaults, std::vector<size_t> order, py::tuple keywords,
-                                  std::map<std::string, size_t> integers,
+                                  size_t count, py::tuple keywords,
                                   const std::vector<std::pair<int, bool>>& returns) {
-  auto prepared = std::make_shared<Prepared>(Prepared{
-      std::make_shared<Executable>(std::move(program), Site{std::move(name), std::move(mesh), std::move(spellings)}, traced),
-      std::move(defaults), std::move(order), std::move(keywords), std::move(integers), {}});
+  std::shared_ptr<LocalMesh> mesh = spellings.at(0)->mesh;
+  auto prepared = std::make_shared<Prepared>();
+  auto program = std::make_shared<Program>(std::move(plan), mesh->coordinate);
+  prepared->executable = std::make_shared<Executable>(
+      std::move(program), Site{std::move(name), std::move(mesh), std::move(spellings)}, traced);
+  prepared->order.resize(count + keywords.size());
+  std::iota(prepared->order.begin(), prepared->order.end(), 0);
+  prepared->keywords = std::move(keywords);
   for (const auto& [result, is_list] : returns) {
     prepared->returns.push_back({result, is_list});
   }
@@ -135,25 +193,40 @@ std::shared_ptr<Prepared> prepare(std::shared_ptr<Program> program, std::string 
 void bind_invocation(py::module_& m) {
   py::class_<Prepared, std::shared_ptr<Prepared>>(m, "Prepared")
       .def(py::init(&prepare))
-      .def("map_results", [](const Prepared& prepared, py::handle results, const py::function& visit) {
-        return naming(prepared.executable->site->name, [&] {
-          return map_results(prepared, results, [&](py::handle value, int index, int element) {
-            return visit(value, index, element);
-          });
-        });
-      });
+      .def_property_readonly(
+          "program",
+          [](const Prepared& prepared) {
+            return std::const_pointer_cast<Program>(prepared.executable->program);
+          })
+      .def("rearrange",
+           [](Prepared& prepared, std::vector<py::object> defaults, std::vector<size_t> order,
+              py::tuple keywords, std::map<std::string, size_t> integers) {
+             prepared.defaults = std::move(defaults);
+             prepared.order = std::move(order);
+             prepared.keywords = std::move(keywords);
+             prepared.integers = std::move(integers);
+           })
+      .def("map_results",
+           [](const Prepared& prepared, py::handle results, const py::function& visit) {
+             return naming(prepared.executable->site->name, [&] {
+               return map_results(prepared, results, [&](py::handle value, int index, int element) {
+                 return visit(value, index, element);
+               });
+             });
+           });
   py::class_<Invocation>(m, "Invocation")
       .def("run_to_kernel",
            [](Invocation& invocation) {
-             return naming(invocation.frame().name(), [&] { return invocation.run_to_kernel() != nullptr; });
+             return naming(invocation.frame().name(),
+                           [&] { return invocation.run_to_kernel() != nullptr; });
            })
       .def("finish",
            [](Invocation& invocation, py::handle results) {
              return naming(invocation.frame().name(), [&] { return invocation.finish(results); });
            })
       .def("arguments", &Invocation::arguments)
-      .def_property_readonly("seed", [](const Invocation& invocation) { return invocation.frame().seed(); })
-      .def_property_readonly("peers", [](const Invocation& invocation) { return invocation.frame().peers(); });
+      .def_property_readonly(
+          "seed", [](const Invocation& invocation) { return invocation.frame().seed(); });
 }
 
 }  // namespace
@@ -162,16 +235,13 @@ void bind_calls(py::module_& m) {
   bind_invocation(m);
   m.def("set_observed", [](bool value) { observed = value; });
   m.def("hides_dtensor", [](py::handle value) { return hides_tensor(value.ptr(), /*any=*/false); });
-  py::class_<Snapshot>(m, "Snapshot").def(py::init<const at::Tensor&>()).def("differs", &Snapshot::differs);
+  py::class_<Snapshot>(m, "Snapshot")
+      .def(py::init<const at::Tensor&>())
+      .def("differs", &Snapshot::differs);
   py::class_<Calls>(m, "Calls")
       .def(py::init<bool>())
       .def("key_by", &Calls::key_by)
-      .def("call",
-           [](Calls& calls, py::handle owner, py::handle kernel, const py::tuple& args, const py::dict& kwargs) {
-             return calls.call(owner, kernel, args.ptr(), kwargs.ptr());
-           })
-      .def("dispatch", &dispatch, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
-           py::arg(), py::arg() = py::none())
+      .def("entry", &make_entry)
       .def("execute", &Calls::execute)
       .def("start", &Calls::start)
       .def("clear", &Calls::clear)

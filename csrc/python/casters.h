@@ -67,7 +67,8 @@ struct pybind11::detail::type_caster<dtensor_rules::Size> {
     return true;
   }
 
-  static handle cast(const dtensor_rules::Size& size, return_value_policy /*policy*/, handle /*parent*/) {
+  static handle cast(const dtensor_rules::Size& size, return_value_policy /*policy*/,
+                     handle /*parent*/) {
     return size.symbol() == nullptr ? PyLong_FromLongLong(size.pin())
                                     : pybind11::cast(dtensor_rules::to_symint(size)).release();
   }

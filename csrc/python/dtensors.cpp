@@ -35,22 +35,29 @@ bool is_distributed_dtensor(const at::Tensor& tensor) {
 
 void bind_meshes(py::module_& m) {
   py::class_<LocalMesh, std::shared_ptr<LocalMesh>>(m, "LocalMesh")
-      .def(py::init([](py::object device_mesh, Mesh shape, const std::optional<Coordinate>& coordinate,
-                       std::vector<std::string> names, std::vector<std::string> groups) {
+      .def(py::init([](py::object device_mesh, Mesh shape,
+                       const std::optional<Coordinate>& coordinate, std::vector<std::string> names,
+                       std::vector<std::string> groups) {
         Coordinate place = coordinate.value_or(Coordinate(shape.size()));
-        return LocalMesh{{std::move(shape), std::move(place)}, std::move(names), std::move(groups),
-                         coordinate.has_value(), keep(std::move(device_mesh))};
+        return LocalMesh{{std::move(shape), std::move(place)},
+                         std::move(names),
+                         std::move(groups),
+                         coordinate.has_value(),
+                         keep(std::move(device_mesh))};
       }))
       .def_readonly("shape", &LocalMesh::mesh)
       .def_readonly("coordinate", &LocalMesh::coordinate)
       .def_readonly("names", &LocalMesh::names)
       .def_readonly("inside", &LocalMesh::inside)
-      .def_property_readonly("device_mesh", [](const LocalMesh& mesh) { return kept(mesh.device_mesh); });
+      .def_property_readonly("device_mesh",
+                             [](const LocalMesh& mesh) { return kept(mesh.device_mesh); });
   py::class_<Distribution, std::shared_ptr<Distribution>>(m, "Distribution")
-      .def(py::init([](std::shared_ptr<LocalMesh> mesh, Layout layout, py::object spec, bool stated) {
-        static int64_t count = 0;
-        return Distribution{count++, std::move(mesh), std::move(layout), keep(std::move(spec)), stated};
-      }))
+      .def(py::init(
+          [](std::shared_ptr<LocalMesh> mesh, Layout layout, py::object spec, bool stated) {
+            static int64_t count = 0;
+            return Distribution{count++, std::move(mesh), std::move(layout), keep(std::move(spec)),
+                                stated};
+          }))
       .def_readonly("mesh", &Distribution::mesh)
       .def_readonly("layout", &Distribution::layout, py::return_value_policy::copy);
   py::class_<Peers, std::shared_ptr<Peers>>(m, "Peers")
@@ -74,20 +81,24 @@ bool DTensors::is_traced(const at::Tensor& local) const {
   return !is_ordinary(local) && py::isinstance(checked(THPVariable_Wrap(local)), traced_types_);
 }
 
-Sharded DTensors::read(PyObject* tensor) {
-  const bool distributed = holds(tensor);
-  py::object local = distributed ? attribute(tensor, local_) : py::reinterpret_borrow<py::object>(tensor);
-  // A raw kernel cannot wait for a collective.
+py::object DTensors::local_of(PyObject* tensor, bool distributed) const {
+  py::object local =
+      distributed ? attribute(tensor, local_) : py::reinterpret_borrow<py::object>(tensor);
+  // A raw kernel cannot wait for a collective. `local` keeps `elem` alive.
   if (!THPVariable_CheckExact(local.ptr()) && py::isinstance(local, pending_type_)) {
-    local = local.attr("wait")();
+    local.attr("wait")();
+    return local.attr("elem");
   }
-  return {THPVariable_Unpack(tensor), THPVariable_Unpack(local.ptr()), distributed ? distribution(tensor) : nullptr};
+  return local;
 }
 
-// Meshes count by identity: an equal one may belong to a later process group, or to a simulated rank.
-std::shared_ptr<Distribution> DTensors::identify(py::handle spec, const std::array<PyObject*, 4>& parts) {
+// Meshes count by identity: an equal one may belong to a later process group, or to a simulated
+// rank.
+std::shared_ptr<Distribution> DTensors::identify(py::handle spec,
+                                                 const std::array<PyObject*, 4>& parts) {
   const auto or_none = [](PyObject* part) { return py::handle(part == nullptr ? Py_None : part); };
-  const py::tuple key = py::make_tuple(reinterpret_cast<uintptr_t>(parts[0]), or_none(parts[1]), or_none(parts[2]), or_none(parts[3]));
+  const py::tuple key = py::make_tuple(reinterpret_cast<uintptr_t>(parts[0]), or_none(parts[1]),
+                                       or_none(parts[2]), or_none(parts[3]));
   auto found = py::reinterpret_borrow<py::object>(PyDict_GetItemWithError(known_.ptr(), key.ptr()));
   if (!found) {
     const bool hashable = PyErr_Occurred() == nullptr;  // a symbolic split factor is not
@@ -110,7 +121,7 @@ std::shared_ptr<Distribution> DTensors::distribution(py::handle dtensor) {
   std::array<PyObject*, 4> parts{};
   uintptr_t hash = 0;
   for (size_t i = 0; i < parts.size(); ++i) {
-    parts[i] = PyDict_GetItem(fields.ptr(), field_names_[i].ptr());
+    parts[i] = PyDict_GetItemWithError(fields.ptr(), field_names_[i].ptr());
     hash = hash * 31 + (reinterpret_cast<uintptr_t>(parts[i]) >> 4U);
   }
   Seen& slot = seen_[hash % seen_.size()];
@@ -119,7 +130,8 @@ std::shared_ptr<Distribution> DTensors::distribution(py::handle dtensor) {
   }
   std::shared_ptr<Distribution> found = identify(spec, parts);
   Seen fresh{{}, found};
-  std::ranges::transform(parts, fresh.parts.begin(), [](PyObject* part) { return py::reinterpret_borrow<py::object>(part); });
+  std::ranges::transform(parts, fresh.parts.begin(),
+                         [](PyObject* part) { return py::reinterpret_borrow<py::object>(part); });
   std::swap(slot, fresh);
   return found;
 }
@@ -141,17 +153,26 @@ void DTensors::without_lock(c10::function_ref<void()> work) {
 }
 
 Sharded DTensors::unwrap(const at::Tensor& tensor) {
-  return is_ordinary(tensor) ? Sharded{tensor, tensor, nullptr} : read(checked(THPVariable_Wrap(tensor)).ptr());
+  if (is_ordinary(tensor)) {
+    return {tensor, tensor, nullptr};
+  }
+  const py::object value = checked(THPVariable_Wrap(tensor));
+  const bool distributed = holds(value.ptr());
+  const py::object local = local_of(value.ptr(), distributed);
+  return {tensor, local.is(value) ? tensor : THPVariable_Unpack(local.ptr()),
+          distributed ? distribution(value) : nullptr};
 }
 
 at::Tensor DTensors::wrap(const at::Tensor& local, const Handle& spec) {
   const py::object shard = checked(THPVariable_Wrap(local));
   const std::array arguments{type_.ptr(), shard.ptr(), kept(spec).ptr(), Py_False};
-  return THPVariable_Unpack(checked(PyObject_Vectorcall(new_.ptr(), arguments.data(), 3, keywords_.ptr())).ptr());
+  return THPVariable_Unpack(
+      checked(PyObject_Vectorcall(new_.ptr(), arguments.data(), 3, keywords_.ptr())).ptr());
 }
 
-Handle DTensors::make_spec(const LocalMesh& mesh, const Layout& layout, const Distribution* spelling,
-                           const Shape& shape, const Shape& strides, at::ScalarType dtype) {
+Handle DTensors::make_spec(const LocalMesh& mesh, const Layout& layout,
+                           const Distribution* spelling, const Shape& shape, const Shape& strides,
+                           at::ScalarType dtype) {
   const py::object bare = spelling != nullptr
                               ? py::reinterpret_borrow<py::object>(kept(spelling->spec))
                               : helpers_.attr("bare_spec")(kept(mesh.device_mesh), Layout(layout));
@@ -169,8 +190,10 @@ void DTensors::assign(const at::Tensor& target, const at::Tensor& source) {
   }
 }
 
-at::Tensor DTensors::reduce_foreign(const Distribution& distribution, const at::Tensor& local, int mesh_dim) {
-  return helpers_.attr("reduce_foreign")(kept(distribution.spec), local, mesh_dim).cast<at::Tensor>();
+at::Tensor DTensors::reduce_foreign(const Distribution& distribution, const at::Tensor& local,
+                                    int mesh_dim) {
+  return helpers_.attr("reduce_foreign")(kept(distribution.spec), local, mesh_dim)
+      .cast<at::Tensor>();
 }
 
 std::optional<int64_t> DTensors::example(const c10::SymInt& size) {
@@ -191,7 +214,8 @@ void bind_dtensors(py::module_& m) {
   m.def("set_strict", [](bool strict) { host->strict = strict; });
   m.def("is_strict", [] { return host->strict; });
   m.def("forbid", &forbid_in_strict_mode);
-  m.def("gather", [](const at::Tensor& local, const Shape& shape, std::shared_ptr<Distribution> distribution) {
+  m.def("gather", [](const at::Tensor& local, const Shape& shape,
+                     std::shared_ptr<Distribution> distribution) {
     return redistribute({local, local, std::move(distribution)}, shape, {});
   });
   m.def("take_part", &chunks::take);

@@ -20,7 +20,8 @@ class DTensors final : public Host {
   }
   // Whether `local` is one of torch.compile's tensors, which have no values.
   [[nodiscard]] bool is_traced(const at::Tensor& local) const;
-  Sharded read(PyObject* tensor);
+  // The shard of a DTensor, or else the tensor.
+  [[nodiscard]] py::object local_of(PyObject* tensor, bool distributed) const;
   std::shared_ptr<Distribution> distribution(py::handle dtensor);
 
   void with_lock(c10::function_ref<void()> work) override;
@@ -30,7 +31,8 @@ class DTensors final : public Host {
   Handle make_spec(const LocalMesh& mesh, const Layout& layout, const Distribution* spelling,
                    const Shape& shape, const Shape& strides, at::ScalarType dtype) override;
   void assign(const at::Tensor& target, const at::Tensor& source) override;
-  at::Tensor reduce_foreign(const Distribution& distribution, const at::Tensor& local, int mesh_dim) override;
+  at::Tensor reduce_foreign(const Distribution& distribution, const at::Tensor& local,
+                            int mesh_dim) override;
   std::optional<int64_t> example(const c10::SymInt& size) override;
   bool captures_cuda_graph() override;
 
@@ -51,7 +53,8 @@ class DTensors final : public Host {
   py::handle spec_ = interned("_spec");
   py::handle dict_ = interned("__dict__");
   py::object keywords_ = py::make_tuple(interned("requires_grad"));
-  std::array<py::handle, 4> field_names_{interned("mesh"), interned("placements"), interned("shard_order"),
+  std::array<py::handle, 4> field_names_{interned("mesh"), interned("placements"),
+                                         interned("shard_order"),
                                          interned("use_strided_shard_as_shard_order")};
   std::array<Seen, 509> seen_;
   py::dict known_;

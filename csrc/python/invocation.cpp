@@ -26,32 +26,39 @@ py::object map_items(py::handle sequence, const auto& change) {
 
 // One result: a value, or a flat list of tensors.
 py::object map_result(py::handle value, int index, Visit visit) {
-  const auto is_nested = [](PyObject* item) { return !THPVariable_Check(item) && hides_tensor(item, /*any=*/true); };
+  const auto is_nested = [](PyObject* item) {
+    return !THPVariable_Check(item) && hides_tensor(item, /*any=*/true);
+  };
   if (!is_nested(value.ptr()) && !PyDict_Check(value.ptr())) {
     return visit(value, index, kNotInList);
   }
   if (!is_sequence(value) || std::ranges::any_of(items_of(value), is_nested)) {
     throw ContractError(concat("returned a ", is_sequence(value) ? "nested list" : type_name(value),
-                               ", whose tensors a rule cannot name. Return a tensor, a list of tensors, or a tuple of those."));
+                               ", whose tensors a rule cannot name. Return a tensor, a list of "
+                               "tensors, or a tuple of those."));
   }
-  return map_items(value, [&](py::handle item, int element) { return visit(item, index, element); });
+  return map_items(value,
+                   [&](py::handle item, int element) { return visit(item, index, element); });
 }
 
 // The rule lists either all that the function returns, or just the tensors.
 py::object map_function_results(size_t count, py::handle results, Visit visit) {
   const bool several = is_sequence(results);
-  if (count == 0 || (count == 1 && (!several || std::ranges::all_of(items_of(results), is_tensor_or_none)))) {
+  if (count == 0 ||
+      (count == 1 && (!several || std::ranges::all_of(items_of(results), is_tensor_or_none)))) {
     return map_result(results, count == 0 ? Result::kUnlisted : 0, visit);
   }
   PyObject* alone = results.ptr();
-  const c10::ArrayRef<PyObject*> items = several ? items_of(results) : c10::ArrayRef<PyObject*>(&alone, 1);
+  const c10::ArrayRef<PyObject*> items =
+      several ? items_of(results) : c10::ArrayRef<PyObject*>(&alone, 1);
   const auto is_listed = [&](PyObject* item) {
     return items.size() == count || item == Py_None || hides_tensor(item, /*any=*/true);
   };
   if (std::cmp_not_equal(std::ranges::count_if(items, is_listed), count)) {
-    throw ContractError(concat("returned ", items.size(), items.size() == 1 ? " result" : " results",
-                               ", but the rule has ", count,
-                               ". Write one [...] after the arrow for each; a list of tensors is one."));
+    throw ContractError(
+        concat("returned ", items.size(), items.size() == 1 ? " result" : " results",
+               ", but the rule has ", count,
+               ". Write one [...] after the arrow for each; a list of tensors is one."));
   }
   int next = 0;
   return map_items(results, [&](py::handle item, int /*position*/) {
@@ -59,12 +66,14 @@ py::object map_function_results(size_t count, py::handle results, Visit visit) {
   });
 }
 
-py::object map_op_results(const std::vector<Prepared::Return>& returns, py::handle results, Visit visit) {
+py::object map_op_results(const std::vector<Prepared::Return>& returns, py::handle results,
+                          Visit visit) {
   const auto map_one = [&](py::handle value, int position) {
     const Prepared::Return& declared = returns[position];
     const auto map_tensor = [&](py::handle item, int element) {
       if (!is_tensor_or_none(item.ptr())) {
-        throw ShardingError(concat("result ", declared.result, " is a tensor, but the collective function returned a ",
+        throw ShardingError(concat("result ", declared.result,
+                                   " is a tensor, but the collective function returned a ",
                                    type_name(item), ". Return what the op returns."));
       }
       return visit(item, declared.result, element);
@@ -72,20 +81,23 @@ py::object map_op_results(const std::vector<Prepared::Return>& returns, py::hand
     if (declared.result == Result::kUnlisted) {
       return py::reinterpret_borrow<py::object>(value);
     }
-    return declared.is_list && is_sequence(value) ? py::list(map_items(value, map_tensor)) : map_tensor(value, kNotInList);
+    return declared.is_list && is_sequence(value) ? py::list(map_items(value, map_tensor))
+                                                  : map_tensor(value, kNotInList);
   };
   if (returns.size() < 2) {
     return returns.empty() ? py::none() : map_one(results, 0);
   }
   if (!is_sequence(results) || items_of(results).size() != returns.size()) {
-    throw ShardingError(concat("the op has ", returns.size(), " results, but the collective function returned a ",
-                               type_name(results), ". Return a tuple of all ", returns.size(), "."));
+    throw ShardingError(
+        concat("the op has ", returns.size(), " results, but the collective function returned a ",
+               type_name(results), ". Return a tuple of all ", returns.size(), "."));
   }
   return py::tuple(map_items(results, map_one));
 }
 
 bool holds_nothing(py::handle value) {
-  return value.is_none() || (is_sequence(value) && std::ranges::all_of(items_of(value), holds_nothing));
+  return value.is_none() ||
+         (is_sequence(value) && std::ranges::all_of(items_of(value), holds_nothing));
 }
 
 }  // namespace
@@ -99,7 +111,7 @@ py::object map_results(const Prepared& prepared, py::handle results, Visit visit
 Invocation::Invocation(std::shared_ptr<const Prepared> prepared, Reading&& reading)
     : prepared_(std::move(prepared)),
       reading_(std::move(reading)),
-      frame_(prepared_->executable, {reading_.tensors.data(), reading_.tensors.size()}, reading_.flags),
+      frame_(prepared_->executable, reading_.tensors, reading_.flags),
       values_(reading_.values) {
   values_.append(prepared_->defaults.begin(), prepared_->defaults.end());
 }
@@ -111,7 +123,8 @@ void Invocation::put(Position position, py::object value) {
   }
   auto open = std::ranges::find(open_lists_, position.value, &std::pair<size_t, py::list>::first);
   if (open == open_lists_.end()) {
-    open = open_lists_.emplace(open, position.value, checked(PySequence_List(values_[position.value].ptr())));
+    open = open_lists_.emplace(open, position.value,
+                               checked(PySequence_List(values_[position.value].ptr())));
   }
   open->second[position.element] = std::move(value);
 }
@@ -148,7 +161,10 @@ const CallKernel* Invocation::run_to_kernel() {
   const CallKernel* step = frame_.run_to_kernel(*this);
   if (step != nullptr) {
     for (size_t i = 0; i < reading_.positions.size(); ++i) {
-      put(reading_.positions[i], checked(THPVariable_Wrap(frame_.shard(i))));
+      const at::Tensor& shard = frame_.shard(i);
+      put(reading_.positions[i], shard.is_same(reading_.tensors[i].local)
+                                     ? reading_.owners[2 * i + 1]
+                                     : checked(THPVariable_Wrap(shard)));
     }
     close_lists();
   }
@@ -181,18 +197,28 @@ std::pair<py::tuple, py::dict> Invocation::arguments() const {
 
 py::object Invocation::finish(py::handle results) {
   const Program& program = *prepared_->executable->program;
+  const bool one = program.plan().call().is_op
+                       ? prepared_->returns.size() == 1 && prepared_->returns[0].result == 0
+                       : program.plan().rule().results.size() == 1;
+  if (one && THPVariable_CheckExact(results.ptr())) {
+    Result result{THPVariable_Unpack(results.ptr()), 0};
+    frame_.finish({&result, 1});
+    return checked(THPVariable_Wrap(result.tensor));
+  }
   c10::SmallVector<Result, 4> tensors;
   int count = 0;
   std::optional<int> number;
   map_results(*prepared_, results, [&](py::handle value, int index, int element) {
     if (dtensors->holds(value.ptr())) {
-      throw ShardingError(concat("result ", count, " is a DTensor, though the kernel was given shards. "
+      throw ShardingError(concat("result ", count,
+                                 " is a DTensor, though the kernel was given shards. "
                                  "Pass every DTensor that it uses as an argument."));
     }
     if (THPVariable_Check(value.ptr())) {
       tensors.push_back({THPVariable_Unpack(value.ptr()), index, element});
     } else if (!number && program.divided() && !holds_nothing(value) &&
-               (index == Result::kUnlisted || program.plan().rule().results[index].combine != Combine::kSame)) {
+               (index == Result::kUnlisted ||
+                program.plan().rule().results[index].combine != Combine::kSame)) {
       number = count;
     }
     ++count;
@@ -200,10 +226,11 @@ py::object Invocation::finish(py::handle results) {
   });
   frame_.finish({tensors.data(), tensors.size()});
   if (number) {
-    throw ShardingError(concat("result ", *number,
-                               " is not a tensor, and may depend on this rank's shard. Write same[] for it in the "
-                               "rule if all ranks get the same value. Otherwise return it as a tensor, "
-                               "with sum[] or max[] in the rule, or keep all dims whole with _."));
+    throw ShardingError(
+        concat("result ", *number,
+               " is not a tensor, and may depend on this rank's shard. Write same[] for it in the "
+               "rule if all ranks get the same value. Otherwise return it as a tensor, "
+               "with sum[] or max[] in the rule, or keep all dims whole with _."));
   }
   size_t next = 0;
   return map_results(*prepared_, results, [&](py::handle value, int /*index*/, int /*element*/) {

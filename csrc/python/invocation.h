@@ -58,7 +58,7 @@ class Invocation final : Arguments {
   std::shared_ptr<const Prepared> prepared_;
   Reading reading_;
   Frame frame_;
-  c10::SmallVector<py::object, 8> values_;             // for the kernel
+  c10::SmallVector<py::object, 8> values_;               // for the kernel
   std::vector<std::pair<size_t, py::list>> open_lists_;  // whose items are being replaced
 };
 

@@ -10,24 +10,30 @@
 namespace dtensor_rules {
 namespace {
 
-// The rule's name and the signature's, the index and the list's length, the shape, the item size and
-// the layout, the first tensor that is the same, and then whether it is mutated, derives a gradient,
-// is plain, and is admitted.
-using TensorFacts = std::tuple<std::string, std::string, int, int, Shape, int64_t, Layout, size_t, bool, bool, bool, bool>;
+// The rule's name and the signature's, the index and the list's length, the shape, the item size
+// and the layout, the first tensor that is the same, and then whether it is mutated, derives a
+// gradient, is plain, and is admitted.
+using TensorFacts = std::tuple<std::string, std::string, int, int, Shape, int64_t, Layout, size_t,
+                               bool, bool, bool, bool>;
 
-std::shared_ptr<Plan> make_plan(std::shared_ptr<Rule> rule, Mesh mesh, std::vector<TensorFacts> tensors,
+std::shared_ptr<Plan> make_plan(std::shared_ptr<Rule> rule, Mesh mesh,
+                                std::vector<TensorFacts> tensors,
                                 std::map<std::string, Size> integers, std::set<std::string> numbers,
-                                std::vector<ResultKind> results, std::string whole_because, bool is_op,
-                                bool declares_writes) {
+                                std::vector<ResultKind> results, std::string whole_because,
+                                bool is_op, bool declares_writes) {
   if (results.size() != rule->results.size() || mesh.size() > kMaxMeshDims) {
-    throw py::value_error("the call does not describe the rule's results, or its mesh is too large");
+    throw py::value_error(
+        "the call does not describe the rule's results, or its mesh is too large");
   }
-  Call call{std::move(mesh), {}, std::move(integers), std::move(numbers), std::move(results),
-            std::move(whole_because), is_op, declares_writes};
+  Call call{
+      std::move(mesh),          {},    std::move(integers), std::move(numbers), std::move(results),
+      std::move(whole_because), is_op, declares_writes};
   call.tensors.reserve(tensors.size());
-  for (auto& [name, parameter, index, length, shape, item_bytes, layout, first, mutated, gradient, plain, admitted] : tensors) {
-    call.tensors.push_back({std::move(name), std::move(parameter), index, length, std::move(shape), item_bytes,
-                            std::move(layout), mutated ? Access::kMutate : Access::kRead, gradient, plain, admitted,
+  for (auto& [name, parameter, index, length, shape, item_bytes, layout, first, mutated, gradient,
+              plain, admitted] : tensors) {
+    call.tensors.push_back({std::move(name), std::move(parameter), index, length, std::move(shape),
+                            item_bytes, std::move(layout),
+                            mutated ? Access::kMutate : Access::kRead, gradient, plain, admitted,
                             std::min(first, call.tensors.size())});
   }
   return std::make_shared<Plan>(std::move(rule), std::move(call));
@@ -41,8 +47,10 @@ void bind_plan(py::module_& m) {
   py::class_<ResultPlace>(m, "ResultPlace")
       .def_readonly("shape", &ResultPlace::shape)
       .def_property_readonly("layout", [](const ResultPlace& place) { return place.layout; })
-      .def_property_readonly("destination", [](const ResultPlace& place) { return place.destination; })
-      .def_property_readonly("scaled", [](const ResultPlace& place) { return !(place.total == 1); });
+      .def_property_readonly("destination",
+                             [](const ResultPlace& place) { return place.destination; })
+      .def_property_readonly("scaled",
+                             [](const ResultPlace& place) { return !(place.total == 1); });
   py::class_<FactorShare>(m, "FactorShare")
       .def_readonly("name", &FactorShare::name)
       .def_readonly("size", &FactorShare::size)
@@ -82,10 +90,13 @@ void bind_programs(py::module_& m) {
   py::class_<MoveReport>(m, "MoveReport")
       .def_readonly("tensor", &MoveReport::tensor)
       .def_readonly("why", &MoveReport::why)
-      .def_property_readonly("kind", [](const MoveReport& report) { return to_string(report.move.kind); })
-      .def_property_readonly("mesh_dim", [](const MoveReport& report) { return report.move.mesh_dim; })
+      .def_property_readonly("kind",
+                             [](const MoveReport& report) { return to_string(report.move.kind); })
+      .def_property_readonly("mesh_dim",
+                             [](const MoveReport& report) { return report.move.mesh_dim; })
       .def_property_readonly("bytes", [](const MoveReport& report) { return report.move.bytes; })
-      .def_property_readonly("communicates", [](const MoveReport& report) { return report.move.communicates(); });
+      .def_property_readonly("communicates",
+                             [](const MoveReport& report) { return report.move.communicates(); });
   py::class_<SetInt>(m, "SetInt")
       .def_readonly("argument", &SetInt::argument)
       .def_readonly("adds", &SetInt::adds)
@@ -96,9 +107,12 @@ void bind_programs(py::module_& m) {
       .def_property_readonly("communicates_after_kernel", &Program::communicates_after_kernel)
       .def_property_readonly("divided", &Program::divided)
       .def_property_readonly("set_ints", &steps_of_kind<SetInt>)
-      .def_property_readonly("reseeds", [](const Program& program) { return !steps_of_kind<Reseed>(program).empty(); })
+      .def_property_readonly(
+          "reseeds", [](const Program& program) { return !steps_of_kind<Reseed>(program).empty(); })
       .def_property_readonly("runs_collective",
-                             [](const Program& program) { return steps_of_kind<CallKernel>(program)[0].collective_dims != 0; })
+                             [](const Program& program) {
+                               return steps_of_kind<CallKernel>(program)[0].collective_dims != 0;
+                             })
       .def_property_readonly("writable",
                              [](const Program& program) {
                                std::vector<size_t> found;

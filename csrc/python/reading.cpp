@@ -28,11 +28,13 @@ bool hides(PyObject* value, bool any, int depth) {
   if (THPVariable_Check(value)) {
     return any || dtensors->holds(value);
   }
-  if (depth >= kMaxDepth || !PyObject_IS_GC(value) || PyCallable_Check(value) != 0 || PyModule_Check(value)) {
+  if (depth >= kMaxDepth || !PyObject_IS_GC(value) || PyCallable_Check(value) != 0 ||
+      PyModule_Check(value)) {
     return false;
   }
   const auto holds = [&](py::handle sequence, int step) {
-    return std::ranges::any_of(items_of(sequence), [&](PyObject* item) { return hides(item, any, depth + step); });
+    return std::ranges::any_of(items_of(sequence),
+                               [&](PyObject* item) { return hides(item, any, depth + step); });
   };
   if (is_sequence(value) || PyDict_Check(value)) {
     return holds(PyDict_Check(value) ? checked(PyDict_Values(value)) : py::handle(value), 1);
@@ -66,7 +68,8 @@ void note_repeats(Reading& call) {
       ++first;
     }
     if (first != i) {
-      call.key.insert(call.key.end(), {kOther, static_cast<int64_t>(i), static_cast<int64_t>(first)});
+      call.key.insert(call.key.end(),
+                      {kOther, static_cast<int64_t>(i), static_cast<int64_t>(first)});
     }
   }
 }
@@ -85,10 +88,13 @@ void Reader::key_by(std::vector<size_t> positions, py::frozenset names) {
 Reading Reader::read(PyObject* args, PyObject* kwargs) {
   Reading call;
   call.key.reserve(48);
+  call.tensors.reserve(4);
   call.key.push_back(at::get_dtensor_allow_implicit_replication() ? 1 : 0);
-  call.unusual = above_autograd_ && c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+  call.unusual = above_autograd_ && c10::impl::tls_is_dispatch_key_included(
+                                        c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
   for (PyObject* value : items_of(args)) {
-    const bool keyed = std::ranges::find(keyed_positions_, call.values.size()) != keyed_positions_.end();
+    const bool keyed =
+        std::ranges::find(keyed_positions_, call.values.size()) != keyed_positions_.end();
     read_value(value, keyed, kNotInList, call);
     call.values.push_back(py::reinterpret_borrow<py::object>(value));
   }
@@ -119,7 +125,7 @@ void Reader::read_value(PyObject* value, bool keyed, int element, Reading& call)
                                   : PyLong_AsLongLongAndOverflow(value, &overflow));
       call.cacheable = call.cacheable && overflow == 0;
     }
-  } else if (THPVariable_Check(value)) {
+  } else if (dtensors->holds(value) || THPVariable_Check(value)) {
     read_tensor(value, element, call);
   } else if (element == kNotInList && is_sequence(value)) {
     const c10::ArrayRef<PyObject*> items = items_of(value);
@@ -150,12 +156,18 @@ void Reader::read_constant(PyObject* value, Reading& call) {
     }
     constants_[py::handle(value)] = ++constant_count_;
   }
-  call.key.insert(call.key.end(), {kValue, number == nullptr ? constant_count_ : PyLong_AsLongLong(number)});
+  call.key.insert(call.key.end(),
+                  {kValue, number == nullptr ? constant_count_ : PyLong_AsLongLong(number)});
 }
 
 void Reader::read_tensor(PyObject* value, int element, Reading& call) const {
   call.positions.push_back({call.values.size(), element});
-  const Sharded& read = call.tensors.emplace_back(dtensors->read(value));
+  const bool distributed = dtensors->holds(value);
+  call.owners.push_back(py::reinterpret_borrow<py::object>(value));
+  call.owners.push_back(dtensors->local_of(value, distributed));
+  call.tensors.push_back({THPVariable_Unpack(value), THPVariable_Unpack(call.owners.back().ptr()),
+                          distributed ? dtensors->distribution(value) : nullptr});
+  const Sharded& read = call.tensors.back();
   const at::Tensor& tensor = read.tensor;
   if (read.distribution) {
     call.key.insert(call.key.end(), {kSharded, read.distribution->number});
@@ -163,13 +175,18 @@ void Reader::read_tensor(PyObject* value, int element, Reading& call) const {
   } else {
     call.key.push_back(kPlain);
   }
-  if (tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || tensor.is_nested() || dtensors->is_traced(read.local)) {
+  if (tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || tensor.is_nested() ||
+      dtensors->is_traced(read.local)) {
     call.cacheable = false;
     return;
   }
-  const bool derives_gradient = above_autograd_ && tensor.requires_grad() && c10::GradMode::is_enabled();
-  call.unusual = call.unusual || (above_autograd_ && tensor._fw_grad(/*level=*/0).defined());
-  call.key.insert(call.key.end(), {derives_gradient ? 1 : 0, static_cast<int64_t>(tensor.scalar_type()), tensor.dim()});
+  const bool derives_gradient =
+      above_autograd_ && tensor.requires_grad() && c10::GradMode::is_enabled();
+  call.unusual = call.unusual ||
+                 (above_autograd_ && tensor.unsafeGetTensorImpl()->autograd_meta() != nullptr &&
+                  tensor._fw_grad(/*level=*/0).defined());
+  call.key.insert(call.key.end(), {derives_gradient ? 1 : 0,
+                                   static_cast<int64_t>(tensor.scalar_type()), tensor.dim()});
   call.key.insert(call.key.end(), tensor.sizes().begin(), tensor.sizes().end());
 }
 

@@ -16,9 +16,10 @@ struct Position {
 };
 
 struct Reading {
-  CacheKey key;                          // all that a program depends on
+  CacheKey key;                            // all that a program depends on
   c10::SmallVector<py::object, 8> values;  // the positional arguments, then the keywords'
-  c10::SmallVector<Sharded, 4> tensors;
+  std::vector<Sharded> tensors;
+  c10::SmallVector<py::object, 8> owners;   // for each of those, the tensor and then its shard
   c10::SmallVector<Position, 8> positions;  // of the tensors
   uint64_t flags = 0;                       // a hash of the bools and strings
   bool cacheable = true;

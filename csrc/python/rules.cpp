@@ -19,13 +19,15 @@ py::tuple describe(const Rule& rule, const Pattern& pattern) {
   for (const Dim& dim : pattern.dims) {
     py::list parts;
     for (const Part& part : dim.parts) {
-      parts.append(part.constant != 0 ? py::object(py::int_(part.constant))
-                                      : py::str(part.factor == kNoFactor ? "_" : rule.factors[part.factor]));
+      parts.append(part.constant != 0
+                       ? py::object(py::int_(part.constant))
+                       : py::str(part.factor == kNoFactor ? "_" : rule.factors[part.factor]));
     }
     const Name index = dim.index_argument.value_or(Name{});
     dims.append(py::make_tuple(py::tuple(parts), index.text, index.at));
   }
-  return py::make_tuple(pattern.argument.text + std::string(to_string(pattern.combine)), pattern.argument.at, dims);
+  return py::make_tuple(pattern.argument.text + std::string(to_string(pattern.combine)),
+                        pattern.argument.at, dims);
 }
 
 auto describe_all(std::vector<Pattern> Rule::* patterns) {
@@ -54,7 +56,9 @@ void bind_notation(py::module_& m) {
       .def_property_readonly("at", [](const Mention& mention) { return mention.name.at; })
       .def_property_readonly("factor", [](const Mention& mention) { return mention.factor.text; });
   py::class_<Rule, std::shared_ptr<Rule>>(m, "Rule")
-      .def(py::init([](std::string_view text) { return std::make_shared<Rule>(parse_rule(text, clause_table())); }))
+      .def(py::init([](std::string_view text) {
+        return std::make_shared<Rule>(parse_rule(text, clause_table()));
+      }))
       .def("__str__", [](const Rule& rule) { return to_string(rule); })
       .def("require_known_sizes", &require_known_sizes)
       .def("point_at", [](const Rule& rule, size_t at, std::string_view problem,
@@ -112,8 +116,10 @@ void bind_layouts(py::module_& m) {
       .def_property_readonly("cuts", [](const Layout& layout) { return layout.cuts; })
       .def("pending", [](const Layout& layout, size_t dim) { return layout.pending.at(dim); })
       .def("__hash__", &hash_of)
-      .def("__eq__", [](const Layout& a, const Layout& b) { return a == b; }, py::is_operator())
-      .def("describe", [](const Layout& layout, const Mesh& mesh) { return to_string(layout, mesh); });
+      .def(
+          "__eq__", [](const Layout& a, const Layout& b) { return a == b; }, py::is_operator())
+      .def("describe",
+           [](const Layout& layout, const Mesh& mesh) { return to_string(layout, mesh); });
   m.def("local_shape", &local_shape);
   m.def("in_mesh_order", &in_mesh_order);
 }

@@ -81,7 +81,9 @@ class ExitBackward final : public LinkedNode {
  public:
   ExitBackward(std::shared_ptr<BoundPath> path, Edge replaced, const at::Tensor& local,
                const Links& links, bool may_send)
-      : LinkedNode(edges(std::move(replaced), local, links)), path_(std::move(path)), may_send_(may_send) {
+      : LinkedNode(edges(std::move(replaced), local, links)),
+        path_(std::move(path)),
+        may_send_(may_send) {
     take_bookmark(links);
   }
 
@@ -199,15 +201,16 @@ Entered enter(const std::shared_ptr<const Paths>& paths, std::span<const Sharded
   if (std::ranges::any_of(edges, &Edge::is_valid)) {
     const auto node = make_node<EntryBackward>(paths, std::move(edges));
     for (size_t i = 0; i < tensors.size(); ++i) {
-      torch::autograd::set_history(node->next_edge(i).is_valid() ? entered.shards[i] : at::Tensor(), node);
+      torch::autograd::set_history(node->next_edge(i).is_valid() ? entered.shards[i] : at::Tensor(),
+                                   node);
     }
     entered.link = node->add_link_input({});
   }
   return entered;
 }
 
-at::Tensor leave(const std::shared_ptr<BoundPath>& path, const at::Tensor& local, const Links& links,
-                 const Shape* strides) {
+at::Tensor leave(const std::shared_ptr<BoundPath>& path, const at::Tensor& local,
+                 const Links& links, const Shape* strides) {
   at::Tensor result = path->leave(local, nullptr, strides);
   if (c10::GradMode::is_enabled() &&
       (local.requires_grad() || (!links.empty() && is_differentiable(local)))) {

@@ -5,8 +5,8 @@
 //
 // Where ranks do different work, their kernels build different graphs. Each node that leads out
 // therefore also has a *link*: an edge that carries no gradient, through every collective of the
-// call, to the entry. All ranks then run all these nodes, in one order, and a gradient that a rank's
-// kernel did not compute counts as zeros.
+// call, to the entry. All ranks then run all these nodes, in one order, and a gradient that a
+// rank's kernel did not compute counts as zeros.
 #pragma once
 
 #include <torch/csrc/autograd/function.h>
@@ -33,8 +33,8 @@ struct Entered {
 Entered enter(const std::shared_ptr<const Paths>& paths, std::span<const Sharded> tensors);
 
 // Runs a path that leads out. With links, the result needs a gradient whether `local` does or not.
-at::Tensor leave(const std::shared_ptr<BoundPath>& path, const at::Tensor& local, const Links& links,
-                 const Shape* strides = nullptr);
+at::Tensor leave(const std::shared_ptr<BoundPath>& path, const at::Tensor& local,
+                 const Links& links, const Shape* strides = nullptr);
 
 // Gives `target`, which was written to through the shard `local`, the history of that shard.
 // Without `declared`, other ranks may not have written, so backward must send nothing.
@@ -70,9 +70,9 @@ class LinkedNode : public torch::autograd::Node {
   // Undefined if `link` is not valid.
   static at::Tensor token_for(const torch::autograd::Edge& link);
 
-  // Checkpointing recomputes when a saved tensor is first needed, and only up to the last one saved.
-  // So that all ranks repeat the same collectives, whatever their kernels saved, a call saves one
-  // after each of its own, and its backward starts by asking for the first.
+  // Checkpointing recomputes when a saved tensor is first needed, and only up to the last one
+  // saved. So that all ranks repeat the same collectives, whatever their kernels saved, a call
+  // saves one after each of its own, and its backward starts by asking for the first.
   struct Bookmark;
   void take_bookmark(const Links& links);
   void open_bookmark();

@@ -79,7 +79,8 @@ at::Tensor reduce(const at::Tensor& tensor, Pending op, int64_t ranks, const Sen
   }
   if (tensor.is_complex()) {
     if (op != Pending::kSum) {
-      throw ShardingError(concat("complex tensors have no ", name, " over ranks. Only sums are possible."));
+      throw ShardingError(
+          concat("complex tensors have no ", name, " over ranks. Only sums are possible."));
     }
     return at::view_as_complex(send(at::view_as_real(tensor.resolve_conj()).contiguous(), name));
   }
@@ -87,7 +88,8 @@ at::Tensor reduce(const at::Tensor& tensor, Pending op, int64_t ranks, const Sen
     const bool any = op == Pending::kSum || op == Pending::kMax;
     return send(tensor.to(at::kByte).contiguous(), any ? "max" : "min").to(type);
   }
-  return send(tensor.to(tensor.is_floating_point() ? at::kFloat : at::kLong).contiguous(), name).to(type);
+  return send(tensor.to(tensor.is_floating_point() ? at::kFloat : at::kLong).contiguous(), name)
+      .to(type);
 }
 
 }  // namespace
@@ -115,9 +117,10 @@ at::Tensor all_reduce(const at::Tensor& tensor, Pending op, const LocalMesh& mes
   if (is_empty(tensor)) {
     return tensor.clone();
   }
-  return reduce(tensor, op, mesh.mesh[mesh_dim], [&](const at::Tensor& dense, const std::string& name) {
-    return send(handle, mesh, mesh_dim, dense, name);
-  });
+  return reduce(tensor, op, mesh.mesh[mesh_dim],
+                [&](const at::Tensor& dense, const std::string& name) {
+                  return send(handle, mesh, mesh_dim, dense, name);
+                });
 }
 
 at::Tensor reduce_scatter(const at::Tensor& stacked, Pending op, const LocalMesh& mesh,
@@ -127,9 +130,11 @@ at::Tensor reduce_scatter(const at::Tensor& stacked, Pending op, const LocalMesh
     return stacked.select(0, 0).clone();
   }
   const int64_t ranks = mesh.mesh[mesh_dim];
-  return reduce(stacked, op, ranks, [&](const at::Tensor& dense, const std::string& name) {
-           return send(handle, mesh, mesh_dim, dense, name, ranks);
-         }).select(0, 0);
+  return reduce(stacked, op, ranks,
+                [&](const at::Tensor& dense, const std::string& name) {
+                  return send(handle, mesh, mesh_dim, dense, name, ranks);
+                })
+      .select(0, 0);
 }
 
 at::Tensor after_all_sent(const at::Tensor& tensor, const LocalMesh& mesh) {

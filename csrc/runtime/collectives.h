@@ -1,5 +1,6 @@
-// Collectives along one mesh dim, for tensors of any dtype, strides and size. All ranks pass tensors
-// of one shape. They go through the dispatcher, so torch.compile and dispatch modes see them.
+// Collectives along one mesh dim, for tensors of any dtype, strides and size. All ranks pass
+// tensors of one shape. They go through the dispatcher, so torch.compile and dispatch modes see
+// them.
 #pragma once
 
 #include "runtime/host.h"

@@ -14,11 +14,15 @@ uint32_t version_of(const at::Tensor& tensor) {
   return counter.enabled() ? counter.current_version() : 0;
 }
 
-at::SymDimVector geometry_of(const at::Tensor& tensor) {
-  at::SymDimVector geometry;
-  if (tensor.layout() == at::kStrided) {
-    geometry.append(tensor.sym_sizes().begin(), tensor.sym_sizes().end());
-    geometry.append(tensor.sym_strides().begin(), tensor.sym_strides().end());
+c10::SmallVector<int64_t, 10> geometry_of(const at::Tensor& tensor) {
+  c10::SmallVector<int64_t, 10> geometry;
+  if (tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
+    for (const c10::SymIntArrayRef numbers : {tensor.sym_sizes(), tensor.sym_strides()}) {
+      std::ranges::transform(numbers, std::back_inserter(geometry), &example);
+    }
+  } else if (tensor.layout() == at::kStrided) {
+    geometry.append(tensor.sizes().begin(), tensor.sizes().end());
+    geometry.append(tensor.strides().begin(), tensor.strides().end());
   }
   return geometry;
 }
@@ -38,11 +42,13 @@ void Frame::refuse_overlap(size_t written) const {
   const auto& tensors = program().plan().call().tensors;
   for (size_t i = 0; i < operands_.size(); ++i) {
     // Under zip, only one element of the lists meets another.
-    const bool meets = !program().plan().call().zipped || tensors[i].index == tensors[written].index;
+    const bool meets =
+        !program().plan().call().zipped || tensors[i].index == tensors[written].index;
     if (meets && i != written && entries[i] &&
         (entries[i]->moves() || entries[written]->moves() || tensors[i].derives_gradient) &&
         may_overlap(local, operands_[i].local)) {
-      throw ShardingError(concat(tensors[written].label(), " is written to and shares memory with ", tensors[i].label(),
+      throw ShardingError(concat(tensors[written].label(), " is written to and shares memory with ",
+                                 tensors[i].label(),
                                  ", which the write would not reach once they move or carry "
                                  "gradients. Pass the same tensor for both, or a clone for one."));
     }
@@ -55,10 +61,10 @@ void Frame::watch_kernel() {
                         !(device().is_cuda() && host->captures_cuda_graph());
   before_.resize(shards_.size());
   for (size_t i = 0; i < shards_.size(); ++i) {
-    const at::Tensor& shard = shards_[i];
-    if (!shard.defined() || (is_op() && operands[i].access != Access::kMutate)) {
+    if (shards_[i] == nullptr || (is_op() && operands[i].access != Access::kMutate)) {
       continue;
     }
+    const at::Tensor& shard = *shards_[i];
     before_[i].version = version_of(shard);
     before_[i].history = executable_->records ? shard.grad_fn().get() : nullptr;
     before_[i].geometry = geometry_of(shard);
@@ -69,15 +75,17 @@ void Frame::watch_kernel() {
   if (executable_->watches_draws && !executable_->traced) {
     mark_ = generator_mark(device());
   }
-  if ((executable_->watches_draws && executable_->traced && !is_op()) || (peers_ && executable_->records)) {
+  if ((executable_->watches_draws && executable_->traced && !is_op()) ||
+      (peers_ && executable_->records)) {
     ops_.emplace();
   }
 }
 
 void Frame::check_kernel() {
   seeded_.reset();
-  const bool drew = executable_->watches_draws &&
-                    (executable_->traced ? ops_ && ops_->saw_draw() : mark_ != generator_mark(device()));
+  const bool drew =
+      executable_->watches_draws &&
+      (executable_->traced ? ops_ && ops_->saw_draw() : mark_ != generator_mark(device()));
   if (peers_) {
     links_ = peers_->take_links();
     if (executable_->records) {
@@ -103,16 +111,17 @@ void Frame::check_writes() {
     for (const TensorArgument& other : program().plan().call().tensors) {
       mutates += other.mutated() && other.index <= 0 ? "'" + other.parameter + "', " : "";
     }
-    throw ContractError(concat("wrote to ", tensor.label(), ", which ",
-                               moves ? "it got as a moved copy" : "ranks with other shards of the work hold too",
-                               ". Say so: wrap(..., mutates=[", mutates, "'", tensor.parameter,
-                               "']), or add '; scratch ", tensor.name, "' to the rule if nobody reads it afterwards."));
+    throw ContractError(concat(
+        "wrote to ", tensor.label(), ", which ",
+        moves ? "it got as a moved copy" : "ranks with other shards of the work hold too",
+        ". Say so: wrap(..., mutates=[", mutates, "'", tensor.parameter, "']), or add '; scratch ",
+        tensor.name, "' to the rule if nobody reads it afterwards."));
   };
   for (size_t i = 0; i < shards_.size(); ++i) {
-    if (shards_[i].defined() && (!is_op() || operands[i].access == Access::kMutate)) {
-      before_[i].written = version_of(shards_[i]) != before_[i].version;
-      before_[i].reshaped = (before_[i].written || is_op()) &&
-                            to_shape(geometry_of(shards_[i])) != to_shape(before_[i].geometry);
+    if (shards_[i] != nullptr && (!is_op() || operands[i].access == Access::kMutate)) {
+      before_[i].written = version_of(*shards_[i]) != before_[i].version;
+      before_[i].reshaped =
+          (before_[i].written || is_op()) && geometry_of(*shards_[i]) != before_[i].geometry;
     }
   }
   std::optional<size_t> culprit;
@@ -123,7 +132,8 @@ void Frame::check_writes() {
     // Views of one tensor share a version counter, so a write to one shows in the other too.
     const auto explains = [&](size_t other) {
       return before_[other].written && !operands[other].read_only && !before_[i].reshaped &&
-             operands_[i].local.is_alias_of(operands_[other].local) && !may_overlap(shards_[i], shards_[other]);
+             operands_[i].local.is_alias_of(operands_[other].local) &&
+             !may_overlap(*shards_[i], *shards_[other]);
     };
     bool unexplained = operands[i].read_only && before_[i].written;
     for (size_t other = 0; unexplained && other < shards_.size(); ++other) {
@@ -154,14 +164,15 @@ void Frame::check_captured(std::span<const Result> results) const {
     }
   }
   for (size_t i = 0; i < shards_.size(); ++i) {
-    if (before_[i].written && shards_[i].requires_grad()) {
-      ends.push_back(shards_[i]);
+    if (before_[i].written && shards_[i]->requires_grad()) {
+      ends.push_back(*shards_[i]);
     }
   }
   if (const at::Tensor leaf = find_captured(ends, entry_.function.get()); leaf.defined()) {
-    throw ContractError(concat("uses a tensor of shape ", to_shape(leaf.sym_sizes()),
-                               " that needs a gradient and is not an argument, so each rank would "
-                               "get only its own part of that gradient. Pass the tensor as an argument."));
+    throw ContractError(
+        concat("uses a tensor of shape ", to_shape(leaf.sym_sizes()),
+               " that needs a gradient and is not an argument, so each rank would "
+               "get only its own part of that gradient. Pass the tensor as an argument."));
   }
 }
 
@@ -176,9 +187,11 @@ void Frame::settle_shared_gradients(const CallKernel& step) {
   if (ops_->saw_communication() || mixed) {
     throw ShardingError(concat(
         "the collective function ",
-        mixed ? "uses shard both inside and outside an autograd.Function" : "reaches other ranks without shard",
+        mixed ? "uses shard both inside and outside an autograd.Function"
+              : "reaches other ranks without shard",
         ", so the rule must say what its backward pass expects for a result that the ranks share. "
-        "Add '; backward whole' if each rank takes the whole gradient, as vocabulary-parallel losses "
+        "Add '; backward whole' if each rank takes the whole gradient, as vocabulary-parallel "
+        "losses "
         "do, or '; backward term' if backward sums it over the ranks."));
   }
   whole_gradient_ = peers_->used_in_function;

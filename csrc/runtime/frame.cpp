@@ -24,12 +24,17 @@ std::shared_ptr<Site> site_for(Site site, const Program& program, bool traced) {
 }  // namespace
 
 Executable::Executable(std::shared_ptr<const Program> program, Site site, bool traced)
-    : program(std::move(program)), site(site_for(std::move(site), *this->program, traced)), traced(traced) {
+    : program(std::move(program)),
+      site(site_for(std::move(site), *this->program, traced)),
+      traced(traced) {
   const Call& call = this->program->plan().call();
   auto paths = std::make_shared<Paths>();
   for (const OperandSteps& operand : this->program->operands()) {
     const bool own = operand.source == paths->size();
-    paths->push_back(own ? std::make_shared<BoundPath>(operand.entry, this->site) : nullptr);
+    paths->push_back(
+        own ? std::make_shared<BoundPath>(
+                  std::shared_ptr<const Path>(this->program, &operand.entry), this->site)
+            : nullptr);
     compares = compares || (operand.read_only && !call.declares_writes && !traced);
   }
   entries = std::move(paths);
@@ -41,7 +46,10 @@ Executable::Executable(std::shared_ptr<const Program> program, Site site, bool t
   results_.resize(call.results.size());
 }
 
-std::shared_ptr<BoundPath> Executable::result_path(size_t index, int element, const at::Tensor& local, const std::vector<int64_t>& dim_order, uint32_t whole_gradient) {
+std::shared_ptr<BoundPath> Executable::result_path(size_t index, int element,
+                                                   const at::Tensor& local,
+                                                   const std::vector<int64_t>& dim_order,
+                                                   uint32_t whole_gradient) {
   const auto make = [&] {
     const Program::Returned returned{to_shape(local.sym_sizes()), local.element_size(), dim_order,
                                      whole_gradient};
@@ -80,7 +88,8 @@ bool Executable::shards_are_alike(int element) {
   return alike_[slot].value_or(false);
 }
 
-Frame::Frame(std::shared_ptr<Executable> executable, std::span<const Sharded> operands, uint64_t flags)
+Frame::Frame(std::shared_ptr<Executable> executable, std::span<const Sharded> operands,
+             uint64_t flags)
     : executable_(std::move(executable)), operands_(operands), flags_(flags) {
   const Paths& entries = *executable_->entries;
   for (size_t i = 0; i < operands_.size(); ++i) {
@@ -88,30 +97,39 @@ Frame::Frame(std::shared_ptr<Executable> executable, std::span<const Sharded> op
       refuse_overlap(i);
     }
   }
+  shards_.resize(operands_.size());
   if (executable_->records) {
     Entered entered = enter(executable_->entries, operands_);
-    shards_ = std::move(entered.shards);
+    entered_ = std::move(entered.shards);
     entry_ = std::move(entered.link);
     if (program().divided() && entry_.is_valid()) {
       links_ = {entry_};
     }
-    return;
   }
-  shards_.resize(operands_.size());
   const bool needs_versions = !is_op() && c10::InferenceMode::is_enabled();
   for (size_t i = 0; i < operands_.size(); ++i) {
     const at::Tensor& local = operands_[i].local;
-    if (entries[i]) {
-      // Dynamo tells tensors apart by identity, so it gets new ones.
-      const bool as_it_is = !entries[i]->moves() && (is_op() || !(local.requires_grad() || executable_->traced));
-      shards_[i] = as_it_is ? local : entries[i]->enter(operands_[i]);
-      shards_[i] = needs_versions ? with_versions(shards_[i]) : std::move(shards_[i]);
+    if (!entries[i]) {
+      continue;
     }
+    if (!executable_->records) {
+      // Dynamo tells tensors apart by identity, so it gets new ones.
+      if (!entries[i]->moves() &&
+          (is_op() || !(needs_versions || executable_->traced || local.requires_grad()))) {
+        shards_[i] = &local;
+        continue;
+      }
+      entered_.resize(operands_.size());
+      entered_[i] = entries[i]->enter(operands_[i]);
+      entered_[i] = needs_versions ? with_versions(entered_[i]) : std::move(entered_[i]);
+    }
+    shards_[i] = &entered_[i];
   }
 }
 
 at::Device Frame::device() const {
-  return std::ranges::find_if(operands_, [](const Sharded& operand) { return !!operand.distribution; })
+  return std::ranges::find_if(operands_,
+                              [](const Sharded& operand) { return !!operand.distribution; })
       ->local.device();
 }
 
@@ -137,10 +155,12 @@ void Frame::run(const Reseed& step, Arguments& arguments) {
   constexpr int64_t kSeeds = int64_t{1} << 62;
   std::vector<at::Generator> generators = arguments.generators();
   const auto options = at::TensorOptions(at::kLong);
-  seed_ = generators.empty() ? at::randint(kSeeds, {1}, options.device(at::kCPU))
-                             : at::randint(kSeeds, {1}, generators[0], options.device(generators[0].device()));
+  seed_ = generators.empty()
+              ? at::randint(kSeeds, {1}, options.device(at::kCPU))
+              : at::randint(kSeeds, {1}, generators[0], options.device(generators[0].device()));
   for (size_t i = 0; i < step.shared_along.size() && !device().is_meta(); ++i) {
-    seed_ = collectives::all_reduce(seed_.to(device()), Pending::kMax, *executable_->site->mesh, step.shared_along[i]);
+    seed_ = collectives::all_reduce(seed_.to(device()), Pending::kMax, *executable_->site->mesh,
+                                    step.shared_along[i]);
   }
   seed_ = seed_.add(step.stream);
   if (!executable_->traced) {

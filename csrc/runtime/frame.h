@@ -15,14 +15,17 @@
 
 namespace dtensor_rules {
 
-// A program on a mesh. It holds no tensor, and serves all calls that agree in shapes and placements.
+// A program on a mesh. It holds no tensor, and serves all calls that agree in shapes and
+// placements.
 class Executable {
  public:
   // `traced` says that the tensors are torch.compile's, and have no values.
   Executable(std::shared_ptr<const Program> program, Site site, bool traced);
 
   // Throws ShardingError if `local` contradicts the rule.
-  std::shared_ptr<BoundPath> result_path(size_t index, int element, const at::Tensor& local, const std::vector<int64_t>& dim_order, uint32_t whole_gradient);
+  std::shared_ptr<BoundPath> result_path(size_t index, int element, const at::Tensor& local,
+                                         const std::vector<int64_t>& dim_order,
+                                         uint32_t whole_gradient);
   std::shared_ptr<BoundPath> write_back(size_t operand);
   bool shards_are_alike(int element);
 
@@ -84,7 +87,7 @@ class Frame {
 
   [[nodiscard]] const std::string& name() const { return executable_->site->name; }
   [[nodiscard]] const at::Tensor& shard(size_t operand) const {
-    return shards_[program().operands()[operand].source];
+    return *shards_[program().operands()[operand].source];
   }
   // For the collective function.
   [[nodiscard]] const std::shared_ptr<Peers>& peers() const { return peers_; }
@@ -96,7 +99,7 @@ class Frame {
   struct Before {
     uint32_t version = 0;
     const torch::autograd::Node* history = nullptr;
-    at::SymDimVector geometry;
+    c10::SmallVector<int64_t, 10> geometry;  // sizes, then strides
     bool written = false;
     bool reshaped = false;
   };
@@ -128,7 +131,9 @@ class Frame {
   std::shared_ptr<Executable> executable_;
   std::span<const Sharded> operands_;
   uint64_t flags_;
-  std::vector<at::Tensor> shards_;
+  std::vector<at::Tensor> entered_;
+  // Into `entered_`, or to an operand's own shard. Null where an earlier operand's serves.
+  c10::SmallVector<const at::Tensor*, 8> shards_;
   c10::SmallVector<Before, 4> before_;
   torch::autograd::Edge entry_;
   Links links_;

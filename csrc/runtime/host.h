@@ -37,10 +37,11 @@ struct Distribution {
   bool stated_by_placements = false;
 };
 
-// A tensor as the caller passes it, and this rank's part of it.
+// A tensor as the caller passes it, and this rank's part of it. It owns neither: counting a
+// reference to a tensor that Python holds costs as much as a small op.
 struct Sharded {
-  at::Tensor tensor;
-  at::Tensor local;                            // with its data in place
+  const at::Tensor& tensor;
+  const at::Tensor& local;                     // with its data in place
   std::shared_ptr<Distribution> distribution;  // null for a plain tensor
 };
 
@@ -57,11 +58,13 @@ class Host {
   virtual void with_lock(c10::function_ref<void()> work) = 0;
   virtual void without_lock(c10::function_ref<void()> work) = 0;
 
+  // The result holds until `tensor` is freed or assigned to.
   virtual Sharded unwrap(const at::Tensor& tensor) = 0;
   virtual at::Tensor wrap(const at::Tensor& local, const Handle& spec) = 0;
   // `spelling`, if not null, has this layout: torch has several spellings of one.
-  virtual Handle make_spec(const LocalMesh& mesh, const Layout& layout, const Distribution* spelling,
-                           const Shape& shape, const Shape& strides, at::ScalarType dtype) = 0;
+  virtual Handle make_spec(const LocalMesh& mesh, const Layout& layout,
+                           const Distribution* spelling, const Shape& shape, const Shape& strides,
+                           at::ScalarType dtype) = 0;
   // Gives the DTensor `target` the shard, the placements and the shape of `source`.
   virtual void assign(const at::Tensor& target, const at::Tensor& source) = 0;
   // Reduces a Partial that is more than a reduce op, such as an embedding's masked one.
@@ -85,8 +88,8 @@ inline bool is_ordinary(const at::Tensor& tensor) {
 }
 
 [[noreturn]] inline void forbid_in_strict_mode(const std::string& what) {
-  throw ShardingError(what +
-                      ". Strict mode forbids this. Redistribute it yourself, or leave strict mode.");
+  throw ShardingError(
+      what + ". Strict mode forbids this. Redistribute it yourself, or leave strict mode.");
 }
 
 }  // namespace dtensor_rules

@@ -16,14 +16,16 @@ namespace {
 constexpr size_t kMaxScanned = 8;
 
 const void* storage_of(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+  return tensor.defined() && tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl()
+                                                  : nullptr;
 }
 
 // The dims from the longest stride to the shortest.
 std::vector<int64_t> order_by(c10::SymIntArrayRef strides) {
   std::vector<int64_t> order(strides.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) { return example(strides[dim]); });
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](int64_t dim) { return example(strides[dim]); });
   return order;
 }
 
@@ -42,17 +44,19 @@ void Frame::finish(std::span<Result> results) {
   c10::SmallVector<bool, 16> returned(shards_.size(), false);
   for (const Result& result : results) {
     const std::optional<size_t> holder = holders.emplace_back(operand_holding(result.tensor));
-    if (holder && result.tensor.is_same(shards_[*holder])) {
+    if (holder && result.tensor.is_same(*shards_[*holder])) {
       returned[*holder] = true;
     }
   }
   for (size_t i = 0; i < shards_.size(); ++i) {
-    if (!shards_[i].defined() || operands[i].access == Access::kConst || operands[i].access == Access::kScratch) {
+    if (shards_[i] == nullptr || operands[i].access == Access::kConst ||
+        operands[i].access == Access::kScratch) {
       continue;
     }
     if (before_[i].reshaped) {
       adopt_shape(i, results);
-    } else if (before_[i].written || operands[i].access == Access::kMutate || operands[i].write_back) {
+    } else if (before_[i].written || operands[i].access == Access::kMutate ||
+               operands[i].write_back) {
       write_back(i, returned[i]);
     }
   }
@@ -76,17 +80,21 @@ bool Frame::is_idle_output(size_t operand) const {
 void Frame::write_back(size_t operand, bool returned) {
   const OperandSteps& steps = program().operands()[operand];
   const Sharded& target = operands_[operand];
-  const at::Tensor& shard = shards_[operand];
+  const at::Tensor& shard = *shards_[operand];
   const bool declared = steps.access == Access::kMutate;
   const bool written = declared || before_[operand].written;
   if (steps.write_back) {
     // All ranks send, but what cannot take a write has only been read.
-    const bool writable = written || (at::has_internal_overlap(target.local) != at::MemOverlap::Yes &&
-                                      !(executable_->traced && target.tensor.requires_grad()) &&
-                                      (!target.local.is_inference() || c10::InferenceMode::is_enabled()));
-    const Sharded sink = writable ? target : Sharded{{}, target.local.new_empty_symint(target.local.sym_sizes()), nullptr};
-    executable_->write_back(operand)->leave(shard, &sink);
-  } else if (const auto& witness = executable_->site->mesh->witness; written && witness && witness->defined()) {
+    const bool writable =
+        written || (at::has_internal_overlap(target.local) != at::MemOverlap::Yes &&
+                    !(executable_->traced && target.tensor.requires_grad()) &&
+                    (!target.local.is_inference() || c10::InferenceMode::is_enabled()));
+    const at::Tensor sink =
+        writable ? target.local : target.local.new_empty_symint(target.local.sym_sizes());
+    const Sharded home{target.tensor, sink, nullptr};
+    executable_->write_back(operand)->leave(shard, &home);
+  } else if (const auto& witness = executable_->site->mesh->witness;
+             written && witness && witness->defined()) {
     executable_->write_back(operand)->leave(shard, &target);
   }
   if (is_op() || !written) {
@@ -102,7 +110,8 @@ void Frame::write_back(size_t operand, bool returned) {
   const bool changed = shard.grad_fn().get() != before_[operand].history;
   // Other ranks' kernels may have given it a history where this one's has not.
   const bool in_step = declared && !links_.empty() && is_differentiable(shard) &&
-                       (target.tensor.requires_grad() ? !target.tensor.is_leaf() : returned || is_idle_output(operand));
+                       (target.tensor.requires_grad() ? !target.tensor.is_leaf()
+                                                      : returned || is_idle_output(operand));
   if (changed || in_step) {
     if (!declared) {
       refuse_overlap(operand);
@@ -114,19 +123,21 @@ void Frame::write_back(size_t operand, bool returned) {
 // The rule says how a shard lies after `resize_` or `unsqueeze_` only if it is also a result.
 void Frame::adopt_shape(size_t operand, std::span<const Result> results) {
   const Sharded& target = operands_[operand];
-  const at::Tensor& shard = shards_[operand];
+  const at::Tensor& shard = *shards_[operand];
   const auto result = std::ranges::find_if(results, [&](const Result& found) {
     return found.index != Result::kUnlisted && found.tensor.is_same(shard);
   });
   const bool tracked = shard.requires_grad() && c10::GradMode::is_enabled();
   if (result == results.end() || executable_->traced || !target.distribution ||
-      (tracked && target.tensor.requires_grad() && (target.tensor.is_view() || target.tensor.is_leaf()))) {
-    const c10::SymIntArrayRef geometry = before_[operand].geometry;
-    if (shard.is_same(target.local)) {
+      (tracked && target.tensor.requires_grad() &&
+       (target.tensor.is_view() || target.tensor.is_leaf()))) {
+    const at::IntArrayRef geometry = before_[operand].geometry;
+    if (shard.is_same(target.local) && !executable_->traced) {
       shard.unsafeGetTensorImpl()->set_sizes_and_strides(geometry.slice(0, geometry.size() / 2),
                                                          geometry.slice(geometry.size() / 2));
     }
-    throw ContractError(concat("changed the shape or the strides of ", program().operands()[operand].entry.label,
+    throw ContractError(concat("changed the shape or the strides of ",
+                               program().operands()[operand].entry.label,
                                " in place. Return a new tensor instead. Outside torch.compile, you "
                                "can also return that DTensor as a result of the rule."));
   }
@@ -134,7 +145,8 @@ void Frame::adopt_shape(size_t operand, std::span<const Result> results) {
   host->assign(target.tensor, made);
   note_write(target.tensor);
   if (made.requires_grad()) {
-    torch::autograd::impl::set_gradient_edge(target.tensor, torch::autograd::impl::gradient_edge(made));
+    torch::autograd::impl::set_gradient_edge(target.tensor,
+                                             torch::autograd::impl::gradient_edge(made));
   }
 }
 
@@ -143,23 +155,26 @@ std::optional<size_t> Frame::operand_holding(const at::Tensor& tensor) {
   const void* storage = storage_of(tensor);
   std::optional<size_t> found;
   const auto is_it = [&](size_t i) {
-    const bool same = shards_[i].is_same(tensor);
-    found = same || (!found && lies_within(tensor, shards_[i])) ? i : found;
+    const bool same = shards_[i]->is_same(tensor);
+    found = same || (!found && lies_within(tensor, *shards_[i])) ? i : found;
     return same;
   };
   if (shards_.size() <= kMaxScanned) {
-    for (size_t i = 0; i < shards_.size() && !(storage_of(shards_[i]) == storage && shards_[i].defined() && is_it(i)); ++i) {
+    for (size_t i = 0; i < shards_.size() &&
+                       !(shards_[i] != nullptr && storage_of(*shards_[i]) == storage && is_it(i));
+         ++i) {
     }
     return found;
   }
   if (by_storage_.empty()) {
     for (size_t i = 0; i < shards_.size(); ++i) {
-      if (shards_[i].defined()) {
-        by_storage_.emplace(storage_of(shards_[i]), i);
+      if (shards_[i] != nullptr) {
+        by_storage_.emplace(storage_of(*shards_[i]), i);
       }
     }
   }
-  for (auto [match, end] = by_storage_.equal_range(storage); match != end && !is_it(match->second); ++match) {
+  for (auto [match, end] = by_storage_.equal_range(storage); match != end && !is_it(match->second);
+       ++match) {
   }
   return found;
 }
@@ -167,9 +182,9 @@ std::optional<size_t> Frame::operand_holding(const at::Tensor& tensor) {
 // The order of a result's dims in memory. All ranks must find the same, and none sees another's.
 //
 // An op's strides follow from its arguments' sizes. A function may pick them by values, as when an
-// idle rank returns zeros. So its order counts only if an operand has that too, and not at all if it
-// can tell the ranks apart. Where a dim has size 1 on some ranks alone, their strides do not show its
-// place, so an operand's global strides decide.
+// idle rank returns zeros. So its order counts only if an operand has that too, and not at all if
+// it can tell the ranks apart. Where a dim has size 1 on some ranks alone, their strides do not
+// show its place, so an operand's global strides decide.
 std::vector<int64_t> Frame::dim_order(const Result& result, const at::Tensor& local) const {
   const bool contiguous = local.is_contiguous_or_false();
   const bool alike = !program().divided() || executable_->shards_are_alike(result.element);
@@ -181,7 +196,10 @@ std::vector<int64_t> Frame::dim_order(const Result& result, const at::Tensor& lo
     return {};
   }
   const Plan& plan = program().plan();
-  const Layout layout = alike ? Layout() : plan.result(result.index, result.element, nullptr, program().rank().coordinate).layout;
+  const Layout layout =
+      alike
+          ? Layout()
+          : plan.result(result.index, result.element, nullptr, program().rank().coordinate).layout;
   for (const auto& [operand, dims] : plan.counterparts(result.index, result.element)) {
     if (std::ssize(dims) != local.dim()) {
       continue;
@@ -195,7 +213,8 @@ std::vector<int64_t> Frame::dim_order(const Result& result, const at::Tensor& lo
     const std::vector<int64_t> order = order_by(strides);
     std::vector<int64_t> seen;
     for (const int64_t dim : order) {
-      if (example(local.sym_size(dim)) > 1 && std::ranges::count(layout.cuts, dim, &Cut::dim) == 0) {
+      if (example(local.sym_size(dim)) > 1 &&
+          std::ranges::count(layout.cuts, dim, &Cut::dim) == 0) {
         seen.push_back(example(local.sym_stride(dim)));
       }
     }
@@ -207,26 +226,33 @@ std::vector<int64_t> Frame::dim_order(const Result& result, const at::Tensor& lo
 }
 
 at::Tensor Frame::wrap_result(const Result& result, std::optional<size_t> holder) {
-  at::Tensor local = result.tensor;
+  const at::Tensor& local = result.tensor;
   const OperandSteps* operand = holder ? &program().operands()[*holder] : nullptr;
   const bool scratch = operand != nullptr && operand->access == Access::kScratch;
-  if (operand != nullptr && local.is_same(shards_[*holder]) &&
+  if (operand != nullptr && local.is_same(*shards_[*holder]) &&
       (result.index == Result::kUnlisted ||
-       (!scratch && (operand->access == Access::kMutate || (before_[*holder].written && operand->access == Access::kRead))))) {
+       (!scratch && (operand->access == Access::kMutate ||
+                     (before_[*holder].written && operand->access == Access::kRead))))) {
     return operands_[*holder].tensor;
   }
   if (result.index == Result::kUnlisted) {
     throw ContractError("returned a tensor, but the rule has no result. Write its dims after ->.");
   }
-  local = local.layout() == at::kStrided ? local : local.to_dense();
-  const std::shared_ptr<BoundPath> path =
-      executable_->result_path(result.index, result.element, local, dim_order(result, local), whole_gradient_);
+  if (local.layout() != at::kStrided) {
+    return wrap_result({local.to_dense(), result.index, result.element}, std::nullopt);
+  }
+  const std::shared_ptr<BoundPath> path = executable_->result_path(
+      result.index, result.element, local, dim_order(result, local), whole_gradient_);
   if (operand != nullptr && !scratch && !operand->entry.moves() && !before_[*holder].reshaped) {
     const std::shared_ptr<BoundPath>& entry = (*executable_->entries)[*holder];
     if (can_be_view(*entry, *path)) {
-      return wrap_view(operands_[*holder], entry, local, path, links_, !is_op() && c10::GradMode::is_enabled());
+      return wrap_view(operands_[*holder], entry, local, path, links_,
+                       !is_op() && c10::GradMode::is_enabled());
     }
-    local = path->moves() ? local : local.clone(at::MemoryFormat::Contiguous);
+    if (!path->moves()) {
+      return wrap_result({local.clone(at::MemoryFormat::Contiguous), result.index, result.element},
+                         std::nullopt);
+    }
   }
   return is_op() ? path->leave(local) : leave(path, local, links_);
 }

@@ -51,7 +51,8 @@ at::Tensor run_move(at::Tensor local, const Move& move, const LocalMesh& mesh) {
     local = chunks::stack(local, move.made, ranks);
     local = collectives::reduce_scatter(local, move.pending, mesh, move.mesh_dim);
   } else {
-    local = chunks::stack(chunks::pad(local, move.joined_length, move.undone, ranks), move.made, ranks);
+    local =
+        chunks::stack(chunks::pad(local, move.joined_length, move.undone, ranks), move.made, ranks);
     local = collectives::all_to_all(local, mesh, move.mesh_dim);
     local = chunks::join(local, move.joined_length, move.undone, ranks);
   }
@@ -99,11 +100,12 @@ struct BoundPath::Run {
 
   void operator()(const Unwrap& /*step*/) {
     const Shape& due = bound.shard_shape_;
-    if (bound.moves_ && is_ordinary(outside->local) && to_shape(outside->local.sym_sizes()) != due) {
-      throw ShardingError(concat(bound.path_.label, " has shape ", bound.path_.shape,
-                                 ", so this rank's shard should be ", due, ", but it is ",
-                                 to_shape(outside->local.sym_sizes()),
-                                 ". For uneven shards, pass shape= and stride= to DTensor.from_local."));
+    if (bound.moves_ && is_ordinary(outside->local) &&
+        to_shape(outside->local.sym_sizes()) != due) {
+      throw ShardingError(concat(
+          bound.path_.label, " has shape ", bound.path_.shape, ", so this rank's shard should be ",
+          due, ", but it is ", to_shape(outside->local.sym_sizes()),
+          ". For uneven shards, pass shape= and stride= to DTensor.from_local."));
     }
     const bool fresh = bound.moves_ && !outside->local.requires_grad();
     value = fresh ? outside->local : alias(outside->local, outside->tensor);
@@ -118,8 +120,8 @@ struct BoundPath::Run {
     if (host->strict && step.communicates()) {
       const Layout& from = step.inward ? step.outside.layout : step.place.layout;
       const Layout& to = step.inward ? step.place.layout : step.outside.layout;
-      forbid_in_strict_mode(concat(bound.path_.label, " would move from ", to_string(from, mesh.mesh),
-                                   " to ", to_string(to, mesh.mesh)));
+      forbid_in_strict_mode(concat(bound.path_.label, " would move from ",
+                                   to_string(from, mesh.mesh), " to ", to_string(to, mesh.mesh)));
     }
     const at::AutoDispatchBelowADInplaceOrView untracked;
     for (const Move& move : step.moves) {
@@ -145,13 +147,15 @@ struct BoundPath::Run {
   }
 
   void operator()(const Wrap& step) {
-    if (strides == nullptr) {
+    if (strides == nullptr && bound.site_->mesh->witness) {
       value = collectives::after_all_sent(value, *bound.site_->mesh);
     }
     if (step.to.plain) {
       return;
     }
-    value = strides == nullptr ? make_dense(value, step.dim_order) : value;
+    if (strides == nullptr && !(step.dim_order.empty() && value.is_contiguous_or_false())) {
+      value = make_dense(value, step.dim_order);
+    }
     const Handle spec = strides == nullptr ? dense_spec(step) : make_spec(step, *strides);
     const at::Tensor local = std::exchange(value, host->wrap(value, spec));
     count_versions_with(value, local);
@@ -191,11 +195,11 @@ struct BoundPath::Run {
   }
 };
 
-BoundPath::BoundPath(Path path, std::shared_ptr<const Site> site)
-    : path_(std::move(path)), site_(std::move(site)), moves_(path_.moves()) {
+BoundPath::BoundPath(std::shared_ptr<const Path> path, std::shared_ptr<const Site> site)
+    : owner_(std::move(path)), path_(*owner_), site_(std::move(site)), moves_(path_.moves()) {
   if (moves_ && inward()) {
-    shard_shape_ = local_shape(path_.shape, path_.redistribution().outside.layout, site_->mesh->mesh,
-                               site_->mesh->coordinate);
+    shard_shape_ = local_shape(path_.shape, path_.redistribution().outside.layout,
+                               site_->mesh->mesh, site_->mesh->coordinate);
   }
 }
 
@@ -237,7 +241,8 @@ at::Tensor alias(const at::Tensor& tensor, const at::Tensor& twin) {
 
 void count_versions_with(const at::Tensor& tensor, const at::Tensor& twin) {
   if (is_ordinary(twin) && !tensor.is_inference() && !twin.is_inference()) {
-    tensor.unsafeGetTensorImpl()->set_version_counter(twin.unsafeGetTensorImpl()->version_counter());
+    tensor.unsafeGetTensorImpl()->set_version_counter(
+        twin.unsafeGetTensorImpl()->version_counter());
   }
 }
 

@@ -19,7 +19,9 @@ struct Site {
 // A path, and what its earlier runs have worked out.
 class BoundPath {
  public:
-  BoundPath(Path path, std::shared_ptr<const Site> site);
+  BoundPath(std::shared_ptr<const Path> path, std::shared_ptr<const Site> site);
+  BoundPath(Path path, std::shared_ptr<const Site> site)
+      : BoundPath(std::make_shared<Path>(std::move(path)), std::move(site)) {}
 
   [[nodiscard]] const Path& path() const { return path_; }
   [[nodiscard]] const Site& site() const { return *site_; }
@@ -40,7 +42,8 @@ class BoundPath {
  private:
   struct Run;
 
-  Path path_;
+  std::shared_ptr<const Path> owner_;
+  const Path& path_;
   std::shared_ptr<const Site> site_;
   bool moves_;
   Shape shard_shape_;  // that an operand must have if it is to move

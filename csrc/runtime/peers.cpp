@@ -25,7 +25,8 @@ class CollectiveBackward final : public LinkedNode {
     variable_list results(num_outputs());
     host->with_lock([&] {
       Peers peers(mesh_, /*differentiable=*/true, links_in_backward(gradients[1]));
-      results[0] = adjoint_(peers, gradients[0].defined() ? gradients[0] : input_metadata(0).zeros_like());
+      results[0] =
+          adjoint_(peers, gradients[0].defined() ? gradients[0] : input_metadata(0).zeros_like());
       const Links links = peers.take_links();
       for (size_t i = 1; i < results.size() && !links.empty(); ++i) {
         results[i] = token_for(links[0]);
@@ -53,7 +54,8 @@ bool Peers::records(const at::Tensor& tensor, int mesh_dim) {
   const uint32_t bit = 1U << mesh_dim;
   used |= bit;
   // Only the forward of an autograd.Function and inference mode switch forward-mode AD off.
-  if (!c10::AutogradState::get_tls_state().get_fw_grad_mode() && !c10::InferenceMode::is_enabled()) {
+  if (!c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
+      !c10::InferenceMode::is_enabled()) {
     used_in_function |= bit;
   }
   const bool enabled = differentiable_ && c10::GradMode::is_enabled();

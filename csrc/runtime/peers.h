@@ -14,7 +14,10 @@ class Peers {
  public:
   // Below autograd, nothing is `differentiable`.
   Peers(std::shared_ptr<LocalMesh> mesh, bool differentiable, Links links)
-      : mesh_(std::move(mesh)), differentiable_(differentiable), linked_(!links.empty()), links_(std::move(links)) {}
+      : mesh_(std::move(mesh)),
+        differentiable_(differentiable),
+        linked_(!links.empty()),
+        links_(std::move(links)) {}
 
   at::Tensor all_reduce(const at::Tensor& tensor, Pending op, int mesh_dim);
   // The tensors of all ranks, along a new first dim.
@@ -24,8 +27,8 @@ class Peers {
   // The end of the chain. A Function's context may keep this object, which must not keep its node.
   Links take_links() { return std::exchange(links_, {}); }
 
-  // A bit for each mesh dim along which something was sent: at all; from inside an autograd.Function,
-  // which brings its own backward; and with a gradient that this class computes.
+  // A bit for each mesh dim along which something was sent: at all; from inside an
+  // autograd.Function, which brings its own backward; and with a gradient that this class computes.
   uint32_t used = 0;
   uint32_t used_in_function = 0;
   uint32_t used_with_gradient = 0;

@@ -30,7 +30,8 @@ bool share_storage(const at::Tensor& a, const at::Tensor& b) {
 
 // Each stride of the view is a multiple of one of the operand's, and is so on the whole tensor too.
 // A local stride says nothing where the size is 1, so there the rule's factors decide.
-Shape view_strides(const Sharded& operand, const Path& entry, const at::Tensor& local, const Path& exit) {
+Shape view_strides(const Sharded& operand, const Path& entry, const at::Tensor& local,
+                   const Path& exit) {
   const at::Tensor& shard = operand.local;
   const Layout& layout = exit.redistribution().place.layout;
   Shape strides(local.dim(), 1);
@@ -52,8 +53,8 @@ Shape view_strides(const Sharded& operand, const Path& entry, const at::Tensor& 
     if (cut != layout.cuts.end() && exit.shape[dim] > 1) {
       const int own = entry.redistribution().place.layout.cut_on(cut->mesh_dim)->dim;
       if (example(local.sym_size(dim)) <= 1 || example(shard.sym_size(own)) <= 1) {
-        strides[dim] = to_size(operand.tensor.sym_stride(own)) * entry.shape[own] / exit.shape[dim] *
-                       shard.element_size() / local.element_size();
+        strides[dim] = to_size(operand.tensor.sym_stride(own)) * entry.shape[own] /
+                       exit.shape[dim] * shard.element_size() / local.element_size();
       }
     }
   }
@@ -81,11 +82,15 @@ class ShardView final : public ViewFunc {
     host->with_lock([&] {
       const Recipe& recipe = *recipe_;
       lay_out_as_recorded(base);
-      const Sharded operand = host->unwrap(recipe.to_operand ? (*recipe.to_operand)(base) : base);
+      const at::Tensor whole = recipe.to_operand ? (*recipe.to_operand)(base) : base;
+      const Sharded operand = host->unwrap(whole);
       // A trace cannot write through `as_strided` of an alias.
-      const at::Tensor shard = c10::GradMode::is_enabled() ? enter(std::make_shared<Paths>(1, recipe.entry), {&operand, 1}).shards[0] : operand.local;
-      const at::Tensor local =
-          shard.as_strided_symint(recipe.sizes, recipe.strides, shard.sym_storage_offset() + recipe.offset);
+      const at::Tensor shard =
+          c10::GradMode::is_enabled()
+              ? enter(std::make_shared<Paths>(1, recipe.entry), {&operand, 1}).shards[0]
+              : operand.local;
+      const at::Tensor local = shard.as_strided_symint(recipe.sizes, recipe.strides,
+                                                       shard.sym_storage_offset() + recipe.offset);
       view = wrap_view(operand, recipe.entry, local, recipe.exit, {}, c10::GradMode::is_enabled());
     });
     return view;
@@ -111,9 +116,12 @@ class ShardView final : public ViewFunc {
     const Shape shape = to_shape(base.sym_sizes());
     const at::Tensor moved = redistribute(now, shape, layout);
     const at::AutoDispatchBelowADInplaceOrView untracked;
-    const at::Tensor local = moved.new_empty_strided_symint(moved.sym_sizes(), recipe.base_strides).copy_(moved);
-    host->assign(base, host->wrap(local, host->make_spec(*site.mesh, layout, recipe.base_distribution.get(), shape,
-                                                         to_shape(base.sym_strides()), base.scalar_type())));
+    const at::Tensor local =
+        moved.new_empty_strided_symint(moved.sym_sizes(), recipe.base_strides).copy_(moved);
+    host->assign(
+        base,
+        host->wrap(local, host->make_spec(*site.mesh, layout, recipe.base_distribution.get(), shape,
+                                          to_shape(base.sym_strides()), base.scalar_type())));
   }
 
   std::shared_ptr<const Recipe> recipe_;
@@ -179,31 +187,36 @@ at::Tensor wrap_view(const Sharded& operand, const std::shared_ptr<BoundPath>& e
     return view;
   }
   autograd::impl::set_version_counter(view, autograd::impl::version_counter(operand.tensor));
-  const auto* parent = operand.tensor.is_view() ? autograd::impl::get_view_autograd_meta(operand.tensor) : nullptr;
+  const auto* parent =
+      operand.tensor.is_view() ? autograd::impl::get_view_autograd_meta(operand.tensor) : nullptr;
   if (!tracking || local.scalar_type() != operand.local.scalar_type() ||
       (parent != nullptr && !parent->get_backward_view().has_view_fn()) ||
       view.requires_grad() != operand.tensor.requires_grad()) {
     return view;
   }
-  const Sharded base = parent == nullptr ? operand : host->unwrap(parent->get_backward_view().base_);
+  const Sharded base =
+      parent == nullptr ? operand : host->unwrap(parent->get_backward_view().base_);
   if (!base.distribution) {
     return view;
   }
-  const Recipe recipe{parent == nullptr ? nullptr : parent->get_backward_view().view_fn().clone_and_set(),
-                      base.distribution,
-                      at::SymDimVector(base.local.sym_strides()),
-                      entry,
-                      exit,
-                      at::SymDimVector(local.sym_sizes()),
-                      at::SymDimVector(local.sym_strides()),
-                      local.sym_storage_offset() - operand.local.sym_storage_offset()};
+  const Recipe recipe{
+      parent == nullptr ? nullptr : parent->get_backward_view().view_fn().clone_and_set(),
+      base.distribution,
+      at::SymDimVector(base.local.sym_strides()),
+      entry,
+      exit,
+      at::SymDimVector(local.sym_sizes()),
+      at::SymDimVector(local.sym_strides()),
+      local.sym_storage_offset() - operand.local.sym_storage_offset()};
   const auto no_inverse = [](const at::Tensor& /*view*/) -> at::Tensor {
     throw ShardingError("a view that a wrapped function returned has no inverse. Clone it first.");
   };
   const autograd::Edge history = autograd::impl::gradient_edge(view);
   at::TensorImpl* impl = view.unsafeGetTensorImpl();
   impl->set_autograd_meta(std::make_unique<autograd::DifferentiableViewMeta>(
-      impl, autograd::ViewInfo(base.tensor, std::make_unique<ShardView>(std::make_shared<Recipe>(recipe)), no_inverse),
+      impl,
+      autograd::ViewInfo(base.tensor, std::make_unique<ShardView>(std::make_shared<Recipe>(recipe)),
+                         no_inverse),
       std::nullopt, /*shared_view_info=*/false,
       parent == nullptr ? autograd::CreationMeta::DEFAULT : parent->get_creation_meta()));
   if (history.is_valid()) {

@@ -15,8 +15,8 @@ bool may_overlap(const at::Tensor& a, const at::Tensor& b);
 // Whether a result at the end of `exit` can be a view of an operand that took `entry`.
 bool can_be_view(const BoundPath& entry, const BoundPath& exit);
 
-// Wraps `local`, a view of the shard of `operand`, as a view of `operand`. If autograd is `tracking`
-// views, a write to either then enters the history of both.
+// Wraps `local`, a view of the shard of `operand`, as a view of `operand`. If autograd is
+// `tracking` views, a write to either then enters the history of both.
 at::Tensor wrap_view(const Sharded& operand, const std::shared_ptr<BoundPath>& entry,
                      const at::Tensor& local, const std::shared_ptr<BoundPath>& exit,
                      const Links& links, bool tracking);

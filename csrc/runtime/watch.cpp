@@ -19,7 +19,8 @@ thread_local int64_t draws = 0;
 thread_local int64_t messages = 0;
 
 class Unseen {
-  c10::impl::ExcludeDispatchKeyGuard guard_{c10::python_ks | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+  c10::impl::ExcludeDispatchKeyGuard guard_{c10::python_ks |
+                                            c10::autograd_dispatch_keyset_with_ADInplaceOrView};
 };
 
 at::Tensor bytes_of(const at::Tensor& tensor) {
@@ -31,7 +32,8 @@ bool is_switched_off(const c10::FunctionSchema& schema, c10::ArrayRef<const c10:
   for (size_t i = 0; i < inputs.size() && i < schema.arguments().size(); ++i) {
     const std::string& name = schema.arguments()[i].name();
     const c10::IValue& value = inputs[i];
-    if (((name == "p" || name == "dropout_p" || name == "dropout") && value.isDouble() && value.toDouble() == 0) ||
+    if (((name == "p" || name == "dropout_p" || name == "dropout") && value.isDouble() &&
+         value.toDouble() == 0) ||
         ((name == "train" || name == "training") && value.isBool() && !value.toBool())) {
       return true;
     }
@@ -45,12 +47,14 @@ std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& record) {
     return nullptr;
   }
   const std::string_view space = name->getNamespace().value_or("");
-  if ((space.find("c10d") != std::string_view::npos || space == "_dtensor" || space == "symm_mem") &&
+  if ((space.find("c10d") != std::string_view::npos || space == "_dtensor" ||
+       space == "symm_mem") &&
       !collectives::is_running()) {
     ++messages;
   }
   const auto op = c10::Dispatcher::singleton().findSchema(*name);
-  if (op && op->hasTag(at::Tag::nondeterministic_seeded) && !is_switched_off(op->schema(), record.inputs())) {
+  if (op && op->hasTag(at::Tag::nondeterministic_seeded) &&
+      !is_switched_off(op->schema(), record.inputs())) {
     ++draws;
   }
   return nullptr;
@@ -69,7 +73,8 @@ void CompareSchedule::note_pass(uint64_t flags, bool compared) {
 }
 
 Snapshot::Snapshot(const at::Tensor& shard) {
-  if (is_ordinary(shard) && !shard.is_meta() && shard.layout() == at::kStrided && shard.numel() > 0) {
+  if (is_ordinary(shard) && !shard.is_meta() && shard.layout() == at::kStrided &&
+      shard.numel() > 0) {
     const Unseen unseen;
     shard_ = shard.variable_data();
     // An expanded dim holds one element, however long it is.
@@ -93,8 +98,9 @@ void Snapshot::restore() const {
 }
 
 OpWatch::OpWatch()
-    : handle_(at::addThreadLocalCallback(
-          at::RecordFunctionCallback(&observe).needsInputs(true).scopes({at::RecordScope::FUNCTION}))),
+    : handle_(
+          at::addThreadLocalCallback(at::RecordFunctionCallback(&observe).needsInputs(true).scopes(
+              {at::RecordScope::FUNCTION}))),
       draws_(draws),
       messages_(messages) {}
 
@@ -110,9 +116,11 @@ bool OpWatch::saw_communication() const {
   return messages != messages_;
 }
 
-at::Tensor find_captured(const std::vector<at::Tensor>& tensors, const torch::autograd::Node* entry) {
+at::Tensor find_captured(const std::vector<at::Tensor>& tensors,
+                         const torch::autograd::Node* entry) {
   c10::SmallVector<const torch::autograd::Node*, 16> stack;
   ska::flat_hash_set<const torch::autograd::Node*> seen;
+  size_t forks = 0;  // revisiting a few nodes costs less than the set
   for (const at::Tensor& tensor : tensors) {
     if (tensor.requires_grad() && !tensor.grad_fn()) {
       return tensor;
@@ -121,7 +129,8 @@ at::Tensor find_captured(const std::vector<at::Tensor>& tensors, const torch::au
   }
   while (!stack.empty()) {
     const torch::autograd::Node* node = stack.pop_back_val();
-    if (node == nullptr || node == entry || (node->num_outputs() > 1 && !seen.insert(node).second)) {
+    if (node == nullptr || node == entry ||
+        (node->num_outputs() > 1 && ++forks > 32 && !seen.insert(node).second)) {
       continue;
     }
     if (node->num_outputs() == 0) {
@@ -137,12 +146,15 @@ at::Tensor find_captured(const std::vector<at::Tensor>& tensors, const torch::au
 }
 
 at::Tensor with_versions(const at::Tensor& tensor) {
-  if (!tensor.is_inference() || !is_ordinary(tensor) || tensor.layout() != at::kStrided || tensor.is_quantized()) {
+  if (!tensor.is_inference() || !is_ordinary(tensor) || tensor.layout() != at::kStrided ||
+      tensor.is_quantized()) {
     return tensor;
   }
   const c10::InferenceMode normal(false);
-  at::Tensor made = at::detail::make_tensor<at::TensorImpl>(c10::Storage(tensor.storage()), tensor.key_set(), tensor.dtype());
-  made.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  at::Tensor made = at::detail::make_tensor<at::TensorImpl>(c10::Storage(tensor.storage()),
+                                                            tensor.key_set(), tensor.dtype());
+  made.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                    tensor.storage_offset());
   return made;
 }
 

@@ -58,7 +58,8 @@ class OpWatch {
 };
 
 // A leaf that the gradients of `tensors` reach without passing through `entry`; else undefined.
-at::Tensor find_captured(const std::vector<at::Tensor>& tensors, const torch::autograd::Node* entry);
+at::Tensor find_captured(const std::vector<at::Tensor>& tensors,
+                         const torch::autograd::Node* entry);
 
 // `tensor` with a version counter, which tensors made in inference mode lack.
 at::Tensor with_versions(const at::Tensor& tensor);

@@ -7,7 +7,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from dtensor_rules import _C
-from dtensor_rules._compat.tracing import hidden_from_dynamo
+from dtensor_rules._compat.tracing import hidden_from_dynamo, never_compiled
 from dtensor_rules._errors import RuleError, ShardingError
 from dtensor_rules.sharding import _compile_cache, _observers
 from dtensor_rules.sharding._checked_rule import RuleSource
@@ -25,8 +25,8 @@ FirstUse = Callable[["Callee", PlannedCall, Args, Kwargs], Any]
 class Callee:
     """Subclasses supply `execute_outside`."""
 
-    # Runs the first call of each program, in place of `execute`.
-    first_use: FirstUse | None = None
+    # Says whether a check is to run the first call of each program, and that check.
+    first_use: tuple[Callable[[], bool], FirstUse] | None = None
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Callee:
             self.calls.key_by(positions, frozenset(self._keyed))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.calls.call(self, self.kernel, args, kwargs)
+        return self.calls.entry(self, self.kernel, None)(args, kwargs)
 
     def takes_dtensors(self, args: Args, kwargs: Kwargs) -> bool:
         found = False
@@ -101,6 +101,17 @@ class Callee:
                 )
         return self.plan(args, kwargs).explain()
 
+    @never_compiled
+    def plan_new(self, args: Args, kwargs: Kwargs) -> PlannedCall | None:
+        """For an ordinary call that C++ is to run and keep. None sends it to `run_new`."""
+        if Callee.first_use and Callee.first_use[0]():
+            return None
+        planned = self.plan(args, kwargs)
+        if not planned.mesh.inside:
+            return None
+        _observers.announce_new(planned)
+        return planned
+
     @hidden_from_dynamo
     def run_new(self, args: Args, kwargs: Kwargs) -> tuple[PlannedCall | None, Any]:
         """What C++ may keep for calls like this one, and the results."""
@@ -110,8 +121,9 @@ class Callee:
         _observers.announce_new(planned)
         if not planned.mesh.inside:
             return None, self.execute_outside(planned, args, kwargs)
-        first_use = Callee.first_use or type(self).execute
-        return planned, first_use(self, planned, args, kwargs)
+        if Callee.first_use and Callee.first_use[0]():
+            return planned, Callee.first_use[1](self, planned, args, kwargs)
+        return planned, self.execute(planned, args, kwargs)
 
     @hidden_from_dynamo
     def announce(self, planned: PlannedCall) -> None:

@@ -45,7 +45,7 @@ class CheckedRule:
         self.parameters: dict[str, Parameter] = {}  # by the rule's name for each
         self.names: dict[str, str] = {}  # the other way round
         self.integers: list[IntArgument] = []
-        self._mentions = self.parsed.mentions
+        self._mentions, self._clauses = self.parsed.mentions, self.parsed.clauses
         patterns = self.parsed.operands, self.parsed.results
         self.operands = [self._take_tensor(name, at) for name, at, _ in patterns[0]]
         for _, name, at in (dim for side in patterns for *_, dims in side for dim in dims):
@@ -55,6 +55,10 @@ class CheckedRule:
             self._take_mention(mention)
         self.rewritten = [argument for argument in self.integers if argument.factor]
         self.keyed = [argument.parameter for argument in self.integers if argument.keyed]
+        # The operands that a clause may want to be tensors.
+        self.mentioned = [
+            self.parameters[it.name] for it in self._mentions if it.role == _C.Role.operand
+        ]
         self.zipped = self.has("zip")
 
         self.combines = [combine for combine, *_ in patterns[1]]
@@ -67,7 +71,7 @@ class CheckedRule:
         self._check_collective(has_collective)
 
     def has(self, clause: str) -> bool:
-        return clause in self.parsed.clauses
+        return clause in self._clauses
 
     def named(self, clause: str) -> set[str]:
         """The factors that a clause names, or the arguments as the signature names them."""

@@ -55,6 +55,6 @@ def announce(planned: PlannedCall) -> None:
 
 
 def announce_new(planned: PlannedCall) -> None:
-    if planned.program.communicates and _log.isEnabledFor(logging.INFO):
+    if _log.isEnabledFor(logging.INFO) and planned.program.communicates:
         _log.info("%s", planned.explain().summary())
     announce(planned)

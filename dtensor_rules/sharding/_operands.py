@@ -56,7 +56,7 @@ def by_key(args: Args, kwargs: Kwargs) -> list[tuple[int | str, Any]]:
 
 def find(args: Args, kwargs: Kwargs, kind: type) -> Iterator[tuple[Position, int, Any]]:
     """The values of this kind, each with its position and the length of its list, in C++'s order."""
-    for key, value in by_key(args, kwargs):
+    for key, value in by_key(args, kwargs) if kwargs else enumerate(args):
         if isinstance(value, kind):
             yield (key, NOT_IN_LIST), 0, value
         elif isinstance(value, list | tuple):
@@ -154,7 +154,7 @@ def make_plan(
     ]
     given_numbers = {
         rule.names[parameter.name]
-        for parameter in rule.operands
+        for parameter in rule.mentioned
         if isinstance(Signature.value(parameter, args, kwargs), _NUMBERS)
     }
     try:

@@ -55,16 +55,16 @@ class PlannedCall:
         )
         if choices:
             self.plan.force(choices)
-        self.program = _C.Program(self.plan, mesh.coordinate)
+        returns = rule.returns if kernel.is_op else ()
         self.prepared = _C.Prepared(
-            self.program,
-            self.name,
-            mesh,
-            distributions,
-            self.traced,
-            *self._arrange(len(args), list(kwargs)),
-            rule.returns if kernel.is_op else (),
+            self.plan, self.name, distributions, self.traced, len(args), tuple(kwargs), returns
         )
+        if rule.rewritten or rule.has("collective"):
+            self._rearrange(len(args), list(kwargs))
+
+    @property
+    def program(self) -> _C.Program:
+        return self.prepared.program
 
     def _read_tensors(
         self, kernel: KernelFacts, args: Args, kwargs: Kwargs
@@ -105,19 +105,13 @@ class PlannedCall:
                 )
         return [first, *others]
 
-    def _arrange(
-        self, count: int, keywords: list[str]
-    ) -> tuple[list[Any], list[int], tuple[str, ...], dict[str, int]]:
-        """Defaults to add to the arguments, their order, the keywords, and the rewritten ones.
-
-        An argument that is rewritten must be passed even if the caller left it out, and a
+    def _rearrange(self, count: int, keywords: list[str]) -> None:
+        """An argument that is rewritten must be passed even if the caller left it out, and a
         collective function gets all of them.
         """
         given = count + len(keywords)
         completes = self.program.runs_collective
         rewritten = [step.argument.name for step in self.program.set_ints]
-        if not (completes or rewritten):
-            return [], list(range(given)), tuple(keywords), {}
         args: list[Any] = list(map(_Given, range(count)))
         kwargs: dict[str, Any] = {name: _Given(i) for i, name in enumerate(keywords, count)}
         defaults: list[Any] = []
@@ -137,7 +131,7 @@ class PlannedCall:
         if completes:
             self.signature.complete(args, kwargs)
         order = [numbered(value).number for value in (*args, *kwargs.values())]
-        return defaults, order, tuple(kwargs), integers
+        self.prepared.rearrange(defaults, order, tuple(kwargs), integers)
 
     def shares(self) -> list[Share]:
         if self._shares is None:

@@ -1,6 +1,5 @@
 """Which op has which rule."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,7 +42,7 @@ def register(op: object, rule: RuleLike, *, collective: Collective | None = None
             "If the kernel only calls other ops, it needs no rule."
         )
     callee = _Registered(overload, rule, collective)
-    entry = functools.partial(callee.calls.dispatch, callee, callee.kernel, overload)
+    entry = callee.calls.entry(callee, callee.kernel, overload)
     operators.set_dtensor_entry(overload, entry)
     _strategy.publish(callee)
     _callees[callee.name] = callee

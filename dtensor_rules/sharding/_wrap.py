@@ -66,7 +66,7 @@ class Wrapped:
         self.callee = callee = FunctionCallee(kernel, signature, rule, collective, names, fake)
         if isinstance(kernel, OpOverload):
             require_random_clause(kernel, signature, callee.source.given)
-        self._call = functools.partial(callee.calls.call, callee, kernel)
+        self._call = callee.calls.entry(callee, kernel, None)
         self._token = callee.token
         rewrites = callable(rule) or bool(callee.source.for_call((), {}).rewritten)
         self._signature = signature if rewrites else None

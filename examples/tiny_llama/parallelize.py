@@ -64,7 +64,10 @@ def parallelize(
     tp, dp = mesh["tp"], mesh["dp"]
     parallelize_module(model, tp, _plan())
     head_dim = model.config.dim // model.config.heads
-    for name, rule in {"attention": _ATTENTION.format(head_dim), "feed_forward": _FEED_FORWARD}.items():
+    for name, rule in {
+        "attention": _ATTENTION.format(head_dim),
+        "feed_forward": _FEED_FORWARD,
+    }.items():
         layers = [block.get_submodule(name) for block in model.blocks]
         function = layers[0].function
         sharded = _op_by_op(function) if stock else dr.wrap(function, rule, mutates=())

@@ -11,7 +11,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 FLAGS = ["-std=c++20", "-gline-tables-only", "-fsanitize=fuzzer,address,undefined"]
+FOLDERS = ["notation", "plan", "program", "clauses"]
 SEEDS = [
+    "x[b s _], w[f _] -> sum[b s _]; whole s; keep w; like x; random",
+    "x[m (2 f)], t[_] -> [(f m)]; like x; const t; scratch x; n[-1] = size(m); n[0] += offset(f)",
+    "x[m] -> []; collective m; backward whole",
     "a[...], b[...] -> [...]; linear a+b",
     "x[... v@dim ...] -> [... v ...]; collective v",
     "x[m k], w[n k], bias[n] -> sum[m n]; linear x, w; once bias",
@@ -20,13 +24,17 @@ SEEDS = [
     "params[…], grads[…], lr[] ->; zip",
 ]
 WORDS = "-> ... → … sum mean max min same linear once size offset plain keep zip collective += _ @"
+WORDS += " like whole random const scratch backward term [0] [-1]"
 
 
 def run(folder, arguments):
     folder.mkdir(parents=True, exist_ok=True)
     harness, program = Path(__file__).with_name("fuzz_rules.cpp"), folder / "fuzz_rules"
     # As one translation unit, it builds in a third of the time.
-    sources = [*sorted((ROOT / "csrc/rules").glob("*.cpp")), harness]
+    sources = [
+        *(path for name in FOLDERS for path in sorted((ROOT / "csrc" / name).glob("*.cpp"))),
+        harness,
+    ]
     (folder / "all.cpp").write_text("".join(f'#include "{path}"\n' for path in sources))
     compiler = [os.environ.get("CLANGXX", "clang++"), *FLAGS, "-fno-sanitize-recover=all"]
     subprocess.run([*compiler, f"-I{ROOT / 'csrc'}", folder / "all.cpp", "-o", program], check=True)

@@ -1,5 +1,5 @@
 // Any bytes either parse or throw RuleError. What parses prints to a fixed point, and binds to
-// made-up calls with a plan or a ShardingError.
+// made-up calls with a program or a ShardingError.
 
 #include <cstdint>
 #include <cstdlib>
@@ -8,9 +8,8 @@
 #include <random>
 #include <string_view>
 
-#include "notation/errors.h"
-#include "plan/moves.h"
-#include "plan/plan.h"
+#include "clauses/table.h"
+#include "program/program.h"
 
 namespace dtensor_rules {
 namespace {
@@ -28,9 +27,9 @@ class Dice {
 TensorArgument make_tensor(const Pattern& pattern, const Shape& sizes, const Mesh& mesh,
                            Dice& dice) {
   TensorArgument tensor;
-  tensor.name = pattern.argument.text;
+  tensor.parameter = tensor.name = pattern.argument.text;
   tensor.item_bytes = 4;
-  tensor.mutated = dice.below(6) == 0;
+  tensor.access = dice.below(6) == 0 ? Access::kMutate : Access::kRead;
   for (const Dim& dim : pattern.dims) {
     int64_t size = 1;
     for (const Part& part : dim.parts) {
@@ -65,50 +64,71 @@ Call make_call(const Rule& rule, Dice& dice) {
   for (const Pattern& operand : rule.operands) {
     if (call.tensors.empty() || dice.below(8) != 0) {
       call.tensors.push_back(make_tensor(operand, sizes, call.mesh, dice));
+      call.tensors.back().first = call.tensors.size() - 1;
     }
     if (const auto indexed = operand.indexed_dim()) {
       call.integers[operand.dims[*indexed].index_argument.value_or(Name{}).text] =
           dice.below(4) - 2;
     }
   }
-  for (const auto* clauses : {&rule.sizes, &rule.offsets}) {
-    for (const FactorClause& clause : *clauses) {
-      call.integers[clause.argument.text] = sizes[rule.find_factor(clause.factor.text)];
+  for (const Mention& mention : rule.mentions) {
+    if (!mention.factor.text.empty()) {
+      call.integers[mention.label()] = sizes[rule.find_factor(mention.factor.text)];
     }
   }
   call.results.assign(rule.results.size(), ResultKind::kTensor);
   return call;
 }
 
+void require(bool condition) {
+  if (!condition) {
+    std::abort();
+  }
+}
+
+// The adjoint goes the other way, and taking it twice leads back to the same place.
+void check_adjoint(const Path& path, const Rank& rank) {
+  const Redistribute& step = path.redistribution();
+  const Path once = path.adjoint(rank, step.outside);
+  const Path twice = once.adjoint(rank, step.outside);
+  require(once.steps.size() == path.steps.size() && once.redistribution().inward != step.inward);
+  require(twice.redistribution().place.layout.cuts == step.place.layout.cuts);
+}
+
 void plan_a_call(const std::shared_ptr<const Rule>& rule, Dice& dice) {
-  const Plan plan(rule, make_call(*rule, dice));
-  const Call& call = plan.call();
-  const Coordinate origin(call.mesh.size());
-  for (size_t i = 0; i < call.tensors.size(); ++i) {
-    const TensorArgument& tensor = call.tensors[i];
-    for (const Move& move : find_moves(tensor.shape, tensor.item_bytes, tensor.layout,
-                                       plan.operand(i).layout, call.mesh, &origin)) {
-      if (plan.reason(i, move.mesh_dim).empty()) {
-        std::abort();
-      }
-    }
+  const auto plan = std::make_shared<Plan>(rule, make_call(*rule, dice));
+  Coordinate coordinate;
+  for (const int64_t ranks : plan->call().mesh) {
+    coordinate.push_back(dice.below(ranks));
+  }
+  const Program program(plan, coordinate);
+  const auto moves = program.report_moves();
+  // Every rank runs the same collectives.
+  require(moves.size() == Program(plan, Coordinate(coordinate.size())).report_moves().size());
+  for (const MoveReport& report : moves) {
+    require(!report.why.empty());
+  }
+  for (const OperandSteps& operand : program.operands()) {
+    check_adjoint(operand.entry, program.rank());
   }
   for (size_t i = 0; i < rule->results.size(); ++i) {
-    if (!in_mesh_order(plan.result(i, kNotInList, nullptr, origin).layout.cuts, call.mesh)) {
-      std::abort();
-    }
+    const Path path = program.result(i, kNotInList, nullptr);
+    require(
+        in_mesh_order(path.redistribution().outside.layout.cuts, plan->call().mesh).has_value());
+    check_adjoint(path, program.rank());
   }
 }
 
 void try_text(std::string_view text) {
   std::shared_ptr<const Rule> rule;
   try {
-    rule = std::make_shared<Rule>(parse_rule(text));
+    rule = std::make_shared<Rule>(parse_rule(text, clause_table()));
   } catch (const RuleError&) {
     return;
   }
   const std::string printed = to_string(*rule);
-  if (printed.size() <= kMaxRuleBytes && to_string(parse_rule(printed)) != printed) {
+  if (printed.size() <= kMaxRuleBytes &&
+      to_string(parse_rule(printed, clause_table())) != printed) {
     std::abort();
   }
   Dice dice(text);

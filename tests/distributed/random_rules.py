@@ -39,7 +39,9 @@ class Case:
         self.named = named = self.factors[len(self.ellipsis) :]
         self.operands = {name: self._operand() for name in NAMES[: pick.randint(1, 3)]}
         self._bind_all_factors()
-        self.twins = len(self.operands) < 3 and pick.random() < 0.15  # the last operand is `a` again
+        self.twins = (
+            len(self.operands) < 3 and pick.random() < 0.15
+        )  # the last operand is `a` again
         if self.twins:
             self.operands[NAMES[len(self.operands)]] = self.operands["a"]
         self.linear = []

@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as dist_nn
 from torch.distributed.tensor import Replicate, Shard
-
 from torch.utils.checkpoint import checkpoint
+
 import dtensor_rules as dr
 from tests.distributed.support import assert_same, collectives, randn, spread
 
@@ -36,7 +36,11 @@ def derivatives(function, leaves, order):
 def test_a_rank_whose_experts_are_idle(mesh, placement, order):
     rule = "x[t _], ids[t], w[e _ _] -> sum[t _]; first += offset(e); keep w"
     wrapped = dr.wrap(experts, rule)
-    x, w, ids = randn(4, 3).requires_grad_(), randn(4, 3, 3).requires_grad_(), torch.tensor([0, 0, 1, 1])
+    x, w, ids = (
+        randn(4, 3).requires_grad_(),
+        randn(4, 3, 3).requires_grad_(),
+        torch.tensor([0, 0, 1, 1]),
+    )
     dx, dw = spread(x, mesh, placement, grad=True), spread(w, mesh, S0, grad=True)
     for _ in range(2):
         found = derivatives(lambda: wrapped(dx * 2, spread(ids, mesh, R), dw), (dx, dw), order)
@@ -46,7 +50,10 @@ def test_a_rank_whose_experts_are_idle(mesh, placement, order):
 @pytest.mark.parametrize("order", [1, 2])
 def test_ranks_that_use_different_weights_of_a_list(mesh, order):
     wrapped = dr.wrap(experts, "x[t _], ids[t], w[_ _] -> [t _]; plain w")
-    x, ids = randn(4, 3, device=mesh.device_type), torch.tensor([0, 1, 2, 2], device=mesh.device_type)
+    x, ids = (
+        randn(4, 3, device=mesh.device_type),
+        torch.tensor([0, 1, 2, 2], device=mesh.device_type),
+    )
     ws = [randn(3, 3, seed=seed, device=x.device).requires_grad_() for seed in range(3)]
     dx, dids = spread(x, mesh, S0), spread(ids, mesh, S0)
     found = derivatives(lambda: wrapped(dx, dids, ws).full_tensor(), ws, order)
@@ -55,9 +62,15 @@ def test_ranks_that_use_different_weights_of_a_list(mesh, order):
 
 @pytest.mark.parametrize("ids", [[0, 0, 1, 1], [2, 3, 3, 2]], ids=str)
 def test_checkpointing_repeats_the_collectives_on_an_idle_rank_too(mesh, ids):
-    wrapped = dr.wrap(experts, "x[t _], ids[t], w[e _ _] -> sum[t _]; first += offset(e); keep w; like x")
+    wrapped = dr.wrap(
+        experts, "x[t _], ids[t], w[e _ _] -> sum[t _]; first += offset(e); keep w; like x"
+    )
     x, w, ids = randn(4, 3).requires_grad_(), randn(4, 3, 3).requires_grad_(), torch.tensor(ids)
-    dx, dw, dids = spread(x, mesh, S0, grad=True), spread(w, mesh, S0, grad=True), spread(ids, mesh, R)
+    dx, dw, dids = (
+        spread(x, mesh, S0, grad=True),
+        spread(w, mesh, S0, grad=True),
+        spread(ids, mesh, R),
+    )
 
     def twice(x):
         return wrapped(wrapped(x, dids, dw), dids, dw)
@@ -95,7 +108,9 @@ def test_a_collective_that_one_rank_does_not_use(mesh, form, last_sends):
 
     def over_ranks(shard, x):
         first = shard.offset("m") == 0
-        tails = shard.all_gather(x[-1:].sin() if first or last_sends != "zeros" else x.new_zeros(1), "m")
+        tails = shard.all_gather(
+            x[-1:].sin() if first or last_sends != "zeros" else x.new_zeros(1), "m"
+        )
         return x + torch.cat([x[:1] * 0 if first else tails[0], x[:-1].sin()])
 
     wrapped = dr.wrap(shifted, "x[m] -> [m]; collective m", collective=over_ranks)
@@ -140,5 +155,7 @@ def test_a_collective_without_shard_must_say_what_its_backward_expects(mesh, exp
         assert_same(silent(dx), x.square().sum())
     with pytest.raises(dr.ShardingError, match=r"without shard.*backward whole.*backward term"):
         silent(dx)
-    dr.wrap(lambda x: x.square().sum(), f"{rule}; backward {expects}", collective=collective)(dx).backward()
+    dr.wrap(lambda x: x.square().sum(), f"{rule}; backward {expects}", collective=collective)(
+        dx
+    ).backward()
     assert_same(dx.grad, 2 * x)

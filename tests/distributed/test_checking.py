@@ -80,7 +80,9 @@ def test_a_bias_that_starts_at_zero_hides_nothing(mesh, checking):
     with pytest.raises(dr.RuleViolation, match="in place of the zeros in bias, result 0 is wrong"):
         _linear(NAIVE).op(x, w, bias)
     calls = spread(torch.zeros(()), mesh, Replicate())
-    result = dr.wrap(layer, "x[m k], w[n k], bias[n] -> sum[m n]; once bias", mutates="calls")(x, w, bias, calls)
+    result = dr.wrap(layer, "x[m k], w[n k], bias[n] -> sum[m n]; once bias", mutates="calls")(
+        x, w, bias, calls
+    )
     assert_same([result, bias, calls], [X @ W.T, 0 * BIAS, torch.ones(())])
 
 

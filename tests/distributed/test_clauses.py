@@ -38,13 +38,18 @@ def test_like_makes_an_mlp_sequence_parallel(mesh, tokens):
     shards = [spread(t, mesh, p, grad=True) for t, p in zip(wholes, (S1, S0, S0, S1), strict=True)]
     wrapped, seed = dr.wrap(mlp, MLP), randn(2, tokens, 6, seed=9)
     steps = dr.explain(wrapped, shards).collectives
-    assert [(s.tensor, s.kind) for s in steps] == [("x", "all_gather"), ("result 0", "reduce_scatter")]
+    assert [(s.tensor, s.kind) for s in steps] == [
+        ("x", "all_gather"),
+        ("result 0", "reduce_scatter"),
+    ]
     assert steps[0].bytes == steps[1].bytes
     for _ in range(2):
         with collectives(*["all_gather", "reduce_scatter"] * 2):
             result = wrapped(*shards)
             found = torch.autograd.grad(result, shards, spread(seed, mesh, S1))
-        assert [t.placements for t in (result, *found)] == [t.placements for t in (shards[0], *shards)]
+        assert [t.placements for t in (result, *found)] == [
+            t.placements for t in (shards[0], *shards)
+        ]
         expected = mlp(*wholes)
         assert_same((result, found), (expected, torch.autograd.grad(expected, wholes, seed)))
     assert wrapped(spread(wholes[0], mesh, R), *shards[1:]).placements == (Partial(),)
@@ -75,7 +80,9 @@ def test_like_follows_a_factor_into_packed_pieces_and_undoes_a_new_split(mesh):
     both = dr.wrap(lambda x: torch.cat([x.flip(1), x], 1), "x[m f] -> [m (2 f)]; whole f; like x")
     result = both(spread(x, mesh, S1))
     assert result.placements == (strided(1, 2),)
-    scaled = dr.wrap(torch.mul, "_0[m f], _1[m f] -> [m f]; like _0")(spread(x, mesh, R), spread(w, mesh, S1))
+    scaled = dr.wrap(torch.mul, "_0[m f], _1[m f] -> [m f]; like _0")(
+        spread(x, mesh, R), spread(w, mesh, S1)
+    )
     assert scaled.placements == (R,)
     assert_same([result, scaled], [torch.cat([x.flip(1), x], 1), x * w])
 
@@ -88,7 +95,9 @@ def drop(x, p=0.5):
 @pytest.mark.parametrize("form", ["wrap", "register", "checkpoint", "compiled wrap", "compiled op"])
 @pytest.mark.parametrize("equal_seeds", [True, False])
 def test_random_gives_shards_their_own_numbers_and_replicas_the_same(mesh, form, equal_seeds):
-    op = Kernel("drop(Tensor x, float p=0.5) -> Tensor", drop, tags=[torch.Tag.nondeterministic_seeded]).op
+    op = Kernel(
+        "drop(Tensor x, float p=0.5) -> Tensor", drop, tags=[torch.Tag.nondeterministic_seeded]
+    ).op
     dr.register(op, "x[...] -> [...]; random")
     wrapped = dr.wrap(drop, "x[...] -> [...]; random")
     function = {
@@ -131,7 +140,8 @@ def test_random_admits_an_op_that_takes_a_generator(mesh):
     assert_same(op(x, 0.0), torch.zeros(16))
     gen, state = torch.Generator(mesh.device_type), torch.get_rng_state()
     first, second, again = (
-        op(x, 1.0, g).full_tensor() for g in (gen.manual_seed(1), gen, gen.clone_state().manual_seed(1))
+        op(x, 1.0, g).full_tensor()
+        for g in (gen.manual_seed(1), gen, gen.clone_state().manual_seed(1))
     )
     assert torch.cat([first, second]).unique().numel() == 32 and torch.equal(first, again)
     assert torch.equal(state, torch.get_rng_state())
@@ -179,7 +189,9 @@ def test_a_scratch_operand_may_come_back_as_a_result(mesh):
 def test_sizes_and_offsets_in_lists(mesh, registered):
     def ramp(x, shape, starts=(1, 0)):
         assert tuple(shape) == x.shape
-        rows, columns = (torch.arange(n, device=x.device) + s for n, s in zip(shape, starts, strict=True))
+        rows, columns = (
+            torch.arange(n, device=x.device) + s for n, s in zip(shape, starts, strict=True)
+        )
         return x * rows[:, None] + columns
 
     rule = "x[m n] -> [m n]; shape[0] = size(m); shape[-1] = size(n); starts[0] += offset(m); starts[1] += offset(n)"

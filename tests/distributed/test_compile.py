@@ -275,7 +275,9 @@ class PointerScale(torch.nn.Module):
 def test_a_module_that_takes_pointers(mesh, fake, backend):
     module = PointerScale()
     scale = dr.wrap(module, "x[m _], w[_] -> [m _]", fake=fake)
-    compiled = torch.compile(lambda x, w: scale(x, w), backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(
+        lambda x, w: scale(x, w), backend=backend, fullgraph=True, dynamic=True
+    )
     for rows in (8, 12):
         x, w = randn(rows, 3).requires_grad_(), randn(3).requires_grad_()
         dx, dw = spread(x, mesh, Shard(0), grad=True), spread(w, mesh, R, grad=True)

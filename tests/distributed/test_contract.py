@@ -83,7 +83,9 @@ def test_a_write_that_would_be_lost_is_refused_when_it_first_happens(mesh, form,
         for _ in range(5):
             assert_same(silent(dx, cache, False), x * 2)
         for _ in range(2):
-            with pytest.raises(dr.ShardingError, match=r"attend wrote to cache.*mutates=\['cache'\]"):
+            with pytest.raises(
+                dr.ShardingError, match=r"attend wrote to cache.*mutates=\['cache'\]"
+            ):
                 silent(dx, cache, True)
         assert_same(cache, x * 0)
         declared = in_form(dr.wrap(attend, rule, mutates=["cache"]), form)
@@ -140,8 +142,12 @@ def test_checkpointing_sees_the_same_ops_in_both_passes(mesh, selective, mutates
 
     def gradients(kernel, x, w):
         saved = [torch.ops.aten.clone.default]
-        options = {"context_fn": lambda: create_selective_checkpoint_contexts(saved)} if selective else {}
-        result = checkpoint(lambda x: kernel(x.sin(), w).square(), x, use_reentrant=False, **options)
+        options = (
+            {"context_fn": lambda: create_selective_checkpoint_contexts(saved)} if selective else {}
+        )
+        result = checkpoint(
+            lambda x: kernel(x.sin(), w).square(), x, use_reentrant=False, **options
+        )
         return torch.autograd.grad(result.sum(), (x, w))
 
     x, w = randn(8, 3).requires_grad_(), randn(3).requires_grad_()
@@ -208,7 +214,10 @@ def test_a_wrapped_function_is_copied_and_pickled_with_its_owner(mesh):
     torch.save(original := Scaler(2), saved)
     x = randn(8)
     dx = spread(x, mesh, S0)
-    for other in (copy.deepcopy(original), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)):
+    for other in (
+        copy.deepcopy(original),
+        torch.load(io.BytesIO(saved.getvalue()), weights_only=False),
+    ):
         other.gain = 3
         assert_same([other.scale(dx), other.shift(dx), original.scale(dx)], [x * 3, x + 3, x * 2])
     compiled = in_form(lambda x: other.shift(other.scale(x)), "fullgraph")
@@ -360,7 +369,9 @@ def frames_of_ours(call):
 
 def test_a_warm_call_takes_one_python_frame_of_ours(mesh):
     rule = "x[m _], w[_] -> mean[_]; start += offset(m)"
-    op = Kernel("f(Tensor x, Tensor w, int start=0) -> Tensor", lambda x, w, start=0: (x * w).mean(0))
+    op = Kernel(
+        "f(Tensor x, Tensor w, int start=0) -> Tensor", lambda x, w, start=0: (x * w).mean(0)
+    )
     dr.register(op.op, rule)
     wrapped = dr.wrap(op.function, rule)
     x, w = spread(randn(7, 4), mesh, S0, grad=True), spread(randn(4), mesh, S0, grad=True)

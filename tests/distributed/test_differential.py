@@ -17,7 +17,14 @@ from torch.utils.checkpoint import checkpoint
 
 import dtensor_rules as dr
 from tests.distributed.random_rules import Case
-from tests.distributed.support import Kernel, assert_same, assert_true_strides, randn, spread, strided
+from tests.distributed.support import (
+    Kernel,
+    assert_same,
+    assert_true_strides,
+    randn,
+    spread,
+    strided,
+)
 
 CASES = int(os.environ.get("DIFFERENTIAL_CASES", "120"))
 FIRST_SEED = int(os.environ.get("DIFFERENTIAL_SEED", "0"))
@@ -31,9 +38,7 @@ MESHES = {
 }[RANKS]
 # Compiling a case takes as long as running fifty.
 COMPILED_EVERY = int(os.environ.get("DIFFERENTIAL_COMPILED_EVERY", "20"))
-ARGUMENTS = (
-    "Tensor? b, Tensor? c, Tensor? bias, Tensor(o!)? out, int groups, int start, int[] ints, bool flag"
-)
+ARGUMENTS = "Tensor? b, Tensor? c, Tensor? bias, Tensor(o!)? out, int groups, int start, int[] ints, bool flag"
 GRAD_MODES = (torch.enable_grad, torch.enable_grad, torch.no_grad, torch.inference_mode)
 TENSORS = ("a", "b", "c", "bias", "out")
 
@@ -78,7 +83,9 @@ def in_memory(tensor, order):
 
 def gathered(tensor):
     """DTensor's own gather can take seconds to plan."""
-    return dr.wrap(torch.clone, f"_0[{'_ ' * tensor.ndim}] -> [{'_ ' * tensor.ndim}]")(tensor).to_local()
+    return dr.wrap(torch.clone, f"_0[{'_ ' * tensor.ndim}] -> [{'_ ' * tensor.ndim}]")(
+        tensor
+    ).to_local()
 
 
 @functools.cache
@@ -101,7 +108,9 @@ class Check:
         }
         self.twin = list(case.operands)[-1] if case.twins else None
         self.wholes.pop(self.twin, None)
-        self.placements = {n: random_placements(pick, t.shape, mesh) for n, t in self.wholes.items()}
+        self.placements = {
+            n: random_placements(pick, t.shape, mesh) for n, t in self.wholes.items()
+        }
         self.collective = case.collective_kernel if case.collective else None
         self.compiled = seed % COMPILED_EVERY == COMPILED_EVERY - 1
         self.strides = []
@@ -120,13 +129,17 @@ class Check:
         if not leaves or mode is not torch.enable_grad:
             return results
         ends = [i for i in range(len(results)) if not self.is_noise(i)]
-        seeds = {i: randn(*results[i].shape, seed=self.seed, device=results[i].device) for i in ends}
+        seeds = {
+            i: randn(*results[i].shape, seed=self.seed, device=results[i].device) for i in ends
+        }
         if isinstance(results[0], DTensor):
             for i, seed in seeds.items():
                 placements = random_placements(self.pick, seed.shape, self.mesh, ["sum"])
                 # A compiled backward pass expects gradients that lie as the results do.
                 if self.compiled:
-                    placements = [Replicate() if p.is_partial() else p for p in results[i].placements]
+                    placements = [
+                        Replicate() if p.is_partial() else p for p in results[i].placements
+                    ]
                 seeds[i] = spread(seed, self.mesh, *placements)
         live = [i for i in ends if results[i].requires_grad]
         outputs, seeds = [results[i] for i in live], [seeds[i] for i in live]
@@ -152,7 +165,9 @@ class Check:
         orders = ("dense", "dense", "dense", "transposed", "sliced")
         with torch.inference_mode(mode is torch.inference_mode and not needs_grad):
             tensors = {
-                name: in_memory(spread(whole, self.mesh, *self.placements[name]), pick.choice(orders))
+                name: in_memory(
+                    spread(whole, self.mesh, *self.placements[name]), pick.choice(orders)
+                )
                 for name, whole in self.wholes.items()
             }
         copies = bool(needs_grad)
@@ -221,14 +236,18 @@ class Check:
         needs_grad = pick.sample(inputs, pick.randint(0, len(inputs)))
         if needs_grad and case.out and (case.first_used or pick.random() < 0.5):
             needs_grad.append("out")
-        last = "compiled" if self.compiled and not compiled else pick.choice(("eager", "checkpointed"))
+        last = (
+            "compiled" if self.compiled and not compiled else pick.choice(("eager", "checkpointed"))
+        )
         self.call(wrapped, needs_grad, pick.choice(GRAD_MODES), "eager")
         self.call(wrapped, needs_grad, torch.enable_grad, last)
 
         digest = zlib.crc32(repr(self.strides).encode())
         ends = torch.tensor([digest, -digest], device=self.mesh.device_type)
         dist.all_reduce(ends, dist.ReduceOp.MAX)
-        assert ends[0] == -ends[1], f"ranks differ in strides, placements or gradients: {self.strides}"
+        assert ends[0] == -ends[1], (
+            f"ranks differ in strides, placements or gradients: {self.strides}"
+        )
 
 
 @pytest.mark.distributed(world_size=RANKS, timeout=240 + CASES)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import gzip
-import shutil
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -75,7 +75,9 @@ def test_ops_run_on_shards_and_only_the_loss_communicates(device, monkeypatch):
             with CommDebugMode() as communication:
                 result = op(*args, **kwargs)
             split = args[1] if name == "linear_cross_entropy" else args[0]
-            seen.add((name, getattr(split, "placements", split.shape), communication.get_total_counts()))
+            seen.add(
+                (name, getattr(split, "placements", split.shape), communication.get_total_counts())
+            )
             return result
 
         return call
@@ -113,7 +115,11 @@ def test_a_checkpoint_of_the_first_release_resumes(device, shared_tmp_path, monk
     dist.barrier()
     # The default text differs among Python versions, so the batches of that run are stored too.
     rows = json.loads((stored / "batches.json").read_text())
-    monkeypatch.setattr(Batches, "at", lambda _, step: torch.tensor([list(bytes.fromhex(row)) for row in rows[str(step)]]))
+    monkeypatch.setattr(
+        Batches,
+        "at",
+        lambda _, step: torch.tensor([list(bytes.fromhex(row)) for row in rows[str(step)]]),
+    )
     flags = "--dim 16 --layers 1 --heads 2 --steps 8 --sample-tokens 4 --checkpoint"
     history = train_llama.train(train_llama.parse([*flags.split(), str(shared_tmp_path)]), device)
     assert len(history) == 3

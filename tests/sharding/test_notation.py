@@ -21,6 +21,9 @@ CANONICAL = [
     "x[m k], out[m k] ->",
     "params[...], lr[] ->; plain lr; keep params; zip",
     "_0[_ _], _1[_] -> [_]",
+    "q[b s h _], k[b s h _] -> [b s h _], [b h]; whole s; const table; scratch k; like q; random",
+    "x[m n] -> [m n]; shape[0] = size(m); shape[-1] = size(n); random[1] += offset(n)",
+    "x[m] -> []; collective m; backward term",
 ]
 
 
@@ -95,6 +98,16 @@ def test_an_error_points_at_its_place():
         ("x[m] -> [m]; linear y", "y, which is not an operand"),
         ("x[m] -> [m]; n = size(k)", "k is not a factor"),
         ("x[m] -> [m]; n = offset(m)", "Write n = size"),
+        ("x[m] -> [m], random", "Put a semicolon before a clause"),
+        ("x[m] -> [m]; like y", "like names y, which is not an operand"),
+        ("x[m], y[m] -> [m]; like x; like y", "like only one operand"),
+        ("x[m] -> [m]; whole k", "k is not a factor"),
+        ("x[m] -> [m]; const x; scratch x", "both const and scratch"),
+        ("x[m] -> [m]; s[a] = size(m)", "expected an index"),
+        ("x[m] -> [m]; s[0] = size(m); s[0] += offset(m)", "s[0] already has a meaning"),
+        ("x[m] -> [m]; s = size(m); s[0] += offset(m)", "s already has a meaning"),
+        ("x[m] -> [m]; backward whole", "the rule has none"),
+        ("x[m] -> []; collective m; backward", "expected whole or term"),
         ("x[µ] -> [µ]", "ASCII letters"),
         ("x[m\0] -> [m]", "unexpected character"),
         ("x[\ud800] ->", "unexpected character"),

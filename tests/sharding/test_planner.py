@@ -47,7 +47,12 @@ def test_no_choice_of_splits_costs_less_than_the_plan(mesh):
             shape = case.shape(pattern)
             options = [Replicate(), Partial(), *map(Shard, range(len(shape)))]
             tensors[name] = shape, pick.choices(options, k=len(mesh))
-        plan = plan_for(case.rule, mesh, tensors, **dict(zip(("groups", "start", "ints"), case.numbers, strict=True)))
+        plan = plan_for(
+            case.rule,
+            mesh,
+            tensors,
+            **dict(zip(("groups", "start", "ints"), case.numbers, strict=True)),
+        )
         found = plan.cost
         # A mesh dim that holds only replicas stays so, and a sum waits only where one is pending.
         per_dim = [

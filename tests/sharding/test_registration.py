@@ -36,6 +36,8 @@ def test_every_spelling_names_the_op(op):
         ("x[m] -> [m]", "returns 2 results, but the rule has 1"),
         ("x[m] -> [m], [m], [m]", "returns 2 results, but the rule has 3"),
         ("x[m] -> [m], [m]; eps = size(m)", "eps is of type float, but size needs an int"),
+        ("x[m] -> [m], [m]; groups[0] = size(m)", r"\[0\] needs a list of ints"),
+        ("x[m] -> [m], [m]; const eps", "eps is of type float, not a tensor"),
         ("x[m@eps] -> [m], [m]", "@ needs an int"),
         ("x[m], groups[] -> [m], [m]", "groups is of type int, not a tensor"),
         ("x[m], _0[m] -> [m], [m]", "are the same argument"),
@@ -87,6 +89,7 @@ def test_a_random_op_is_refused(give):
     op = Kernel("noise(Tensor x) -> Tensor", torch.rand_like, tags=tags).op
     with pytest.raises(dr.RuleError, match=r"random op.*equal seeds"):
         give(op, "x[m] -> [m]")
+    give(op, "x[m] -> [m]; random")
 
 
 def test_wrap_checks_the_signature_and_keeps_it():

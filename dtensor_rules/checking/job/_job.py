@@ -188,9 +188,12 @@ def _check(callee: Callee, planned: PlannedCall, args: Args, kwargs: Kwargs) -> 
     return results
 
 
+def _is_on() -> bool:
+    return os.environ.get(_SWITCH, "").lower() not in ("", "0", "false", "off")
+
+
 def _first_use(callee: Callee, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
-    on = os.environ.get(_SWITCH, "").lower() not in ("", "0", "false", "off")
-    if on and not isinstance(planned.mesh.device_mesh, simulation.SimulatedMesh):
+    if not isinstance(planned.mesh.device_mesh, simulation.SimulatedMesh):
         tensors = planned.tensors(args, kwargs)
         if planned.traced:
             _skip(planned, "torch.compile is tracing it. Run a step in eager mode to check it.")
@@ -202,4 +205,4 @@ def _first_use(callee: Callee, planned: PlannedCall, args: Args, kwargs: Kwargs)
 
 
 def install() -> None:
-    Callee.first_use = _first_use
+    Callee.first_use = _is_on, _first_use

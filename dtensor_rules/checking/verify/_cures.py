@@ -68,7 +68,11 @@ def _mends(harness: Harness, draft: Draft, choice: str) -> bool:
 def _undeclared_write(harness: Harness, failure: Failure) -> str:
     sample = harness.sample
     # A function's write to its own shard needs no declaration, and any other raises when it is seen.
-    for i in sorted(harness.given.mutated) if harness.target.op is not None or harness.target.mutates is not None else ():
+    for i in (
+        sorted(harness.given.mutated)
+        if harness.target.op is not None or harness.target.mutates is not None
+        else ()
+    ):
         name = sample.names[i]
         if (
             failure.label == sample.labels[i] + AFTERWARDS
