@@ -38,21 +38,29 @@ def test_the_example_rules_are_canonical():
         assert str(dr.Rule(text)) == text
 
 
-def test_the_explain_command_prints_what_the_page_shows(capsys):
-    command, shown = blocks("docs/rules.md", "console")[0].split("\n", 1)
+@pytest.mark.parametrize("page", ["docs/rules.md", "docs/architecture.md"])
+def test_the_explain_command_prints_what_the_page_shows(capsys, page):
+    command, shown = blocks(page, "console")[0].split("\n", 1)
     assert main(shlex.split(command)[2:]) == 0
     assert capsys.readouterr().out == shown
 
 
 @pytest.mark.distributed(world_size=2)
 def test_the_functions_of_the_pages_match_one_process(mesh, tmp_path):
-    defined = run_page("docs/notation.md", tmp_path) | run_page("docs/rules.md", tmp_path)
+    defined = {}
+    for page in ("notation", "rules", "wrap"):
+        defined |= run_page(f"docs/{page}.md", tmp_path)
     x, weight = randn(5, 7), randn(7)
     dx, dweight = spread(x, mesh, Shard(1)), spread(weight, mesh, Shard(0))
     with collectives("all_reduce", "all_reduce"):
         results = [defined["softmax"](dx, 1), defined["row_sums"](dx, keepdim=True)]
         results += [defined[name](dx, dweight) for name in ("scale", "scale_rows")]
     assert_same(results, [x.softmax(1), x.sum(1, keepdim=True), *[torch.mul(x, weight)] * 2])
+
+
+def test_the_clause_on_the_page_is_the_real_one():
+    source = (ROOT / "csrc/clauses/size.cpp").read_text()
+    assert blocks("docs/adding-a-clause.md", "cpp")[0] in source.replace("}  // namespace\n\n", "")
 
 
 def test_the_tutorial(tmp_path):
