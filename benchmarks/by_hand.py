@@ -1,4 +1,4 @@
-"""What a rule adds to the same work written by hand. Tensors are tiny, and other ranks are faked."""
+"""What a rule adds to the same work written by hand. Tensors are tiny, and ranks are faked."""
 
 import functools
 import sys

@@ -12,12 +12,8 @@ from dtensor_rules._errors import ShardingError
 
 __all__ = ["graph_break"]
 
-# Newer versions let the traced code catch an op's failure on fake tensors.
-_UNTRACEABLE = (
-    exc.Unsupported,
-    exc.TorchRuntimeError,
-    getattr(exc, "FakeTensorObservedException", exc.Unsupported),
-)
+# An op that fails on fake tensors may arrive as an error of the traced code.
+_UNTRACEABLE = (exc.Unsupported, exc.TorchRuntimeError, exc.ObservedException)
 # Called when Dynamo gives up in the middle of `trace_whole`.
 on_abort: list[Callable[[], object]] = []
 # The message of the last ShardingError in a node, of which Dynamo keeps only a description.

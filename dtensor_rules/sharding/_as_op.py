@@ -161,8 +161,8 @@ def _forward(
         )
     if kernel.records and any(output.requires_grad for output in outputs):
         raise ShardingError(
-            f"{kernel.name} uses a tensor that needs a gradient and is not an argument, so it would "
-            "get none. Pass the tensor as an argument."
+            f"{kernel.name} uses a tensor that needs a gradient and is not an argument, so it "
+            "would get none. Pass the tensor as an argument."
         )
     found = _sizes_of(outputs[: len(outputs) - len(kernel.written)])
     if found != (sized := kernel.due(tensors, sizes)):
@@ -327,12 +327,15 @@ def execute(
     sources = [numbers.setdefault(id(tensor), len(numbers)) for tensor in found]
     shards = list({id(tensor): tensor for tensor in found}.values())
     constants = symbols.pinned(_operands.replace(positions, [None] * len(found), *arguments))
+    local_args, local_kwargs = constants
     device = shards[0].device.type
     enabled = torch.is_autocast_enabled(device)
     autocast = (device, torch.get_autocast_dtype(device)) if enabled else None
     is_op = callee.facts.is_op
     records = not is_op and torch.is_grad_enabled()
-    kernel = _Kernel(callee.name, function, fake, positions, sources, *constants, autocast, records)
+    kernel = _Kernel(
+        callee.name, function, fake, positions, sources, local_args, local_kwargs, autocast, records
+    )
     kernel.compares = not callee.facts.declares_writes
     _note_writes(kernel, callee, planned, planned.tensors(args, kwargs))
     facts = [

@@ -1,4 +1,4 @@
-"""An op or a function together with its rule. C++ keeps its programs, and asks here for new ones."""
+"""An op or a function with its rule. C++ keeps its programs, and asks here for new ones."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence

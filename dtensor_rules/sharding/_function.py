@@ -1,5 +1,6 @@
 """The front end for functions. They have no schema, and autograd has yet to record them."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Collection
@@ -52,5 +53,5 @@ class FunctionCallee(Callee):
         tensors = planned.tensors(args, kwargs)
         return planned.prepared.map_results(
             wholes[0] if len(wholes) == 1 else wholes or None,
-            lambda whole, *at: _outside.result(planned, whole, *at, tensors),
+            functools.partial(_outside.result, planned, tensors),
         )

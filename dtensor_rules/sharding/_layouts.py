@@ -127,7 +127,8 @@ def spec_for(mesh: DeviceMesh, layout: _C.Layout, shape: Sequence[int], like: to
     order = list(reversed(range(len(shape))))
     if not like.is_contiguous():
         order.sort(key=lambda dim: symbols.example(like.stride(dim)) or 0)
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step: Any = 1
     for dim in order:
         strides[dim], step = step, step * torch.sym_max(shape[dim], 1)
     return dtensor.with_meta(bare_spec(mesh, layout), shape, strides, like.dtype)

@@ -1,6 +1,7 @@
 """The front end for dispatcher ops. Autograd has been there already; the schema says the rest."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from dtensor_rules._compat import operators, simulation, tracing
 from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules._errors import RuleError
-from dtensor_rules.sharding import _as_op, _operands, _outside, _signature
+from dtensor_rules.sharding import _operands, _outside, _signature
 from dtensor_rules.sharding._callee import Callee, Collective
 from dtensor_rules.sharding._checked_rule import UNLISTED
 from dtensor_rules.sharding._operands import Args, KernelFacts, Kwargs
@@ -45,6 +46,9 @@ class OpCallee(Callee):
         if program.runs_collective or program.reseeds or late_rule:
             tracing.keep_trace_out_of_cache()
         if program.reseeds:
+            # Importing it defines ops, which no other call needs.
+            from dtensor_rules.sharding import _as_op
+
             return _as_op.execute(self, planned, args, kwargs, self.name, self.op)
         return super().execute(planned, args, kwargs)
 
@@ -52,7 +56,7 @@ class OpCallee(Callee):
         tensors = planned.tensors(args, kwargs)
         wholes = self._whole_results(planned, tensors, args, kwargs)
         results = planned.prepared.map_results(
-            wholes, lambda whole, *at: _outside.result(planned, whole, *at, tensors)
+            wholes, functools.partial(_outside.result, planned, tensors)
         )
         returns = self.signature.returns or ()
         several = list(results) if len(returns) > 1 else [results]

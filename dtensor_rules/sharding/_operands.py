@@ -55,7 +55,7 @@ def by_key(args: Args, kwargs: Kwargs) -> list[tuple[int | str, Any]]:
 
 
 def find(args: Args, kwargs: Kwargs, kind: type) -> Iterator[tuple[Position, int, Any]]:
-    """The values of this kind, each with its position and the length of its list, in C++'s order."""
+    """The values of this kind, with their positions and their lists' lengths, in C++'s order."""
     for key, value in by_key(args, kwargs) if kwargs else enumerate(args):
         if isinstance(value, kind):
             yield (key, NOT_IN_LIST), 0, value

@@ -36,10 +36,10 @@ class _Outside(torch.autograd.Function):
 
 def result(
     planned: PlannedCall,
+    tensors: Sequence[torch.Tensor],
     whole: torch.Tensor | None,
     index: int,
     element: int,
-    tensors: Sequence[torch.Tensor],
 ) -> torch.Tensor | None:
     """A DTensor like the meta tensor `whole`, placed as that result is inside the mesh."""
     if whole is None:

@@ -1,7 +1,7 @@
 """States a rule as a DTensor strategy, for the tools that read DTensor's tables.
 
-A strategy cannot rewrite an argument, hold a collective, reseed, weigh a mean or write a tensor back, so
-the options that need one of these are left out.
+A strategy cannot rewrite an argument, hold a collective, reseed, weigh a mean or write a tensor
+back, so the options that need one of these are left out.
 """
 
 import itertools

@@ -21,7 +21,7 @@ from dtensor_rules.sharding._operands import Args, Kwargs
 
 def _refuse(name: str, what: str) -> ShardingError:
     return ShardingError(
-        f"{name}: {what} is not possible with DTensors. Apply it inside the function that you wrap, "
+        f"{name}: {what} is not possible with DTensors. Apply it inside the wrapped function, "
         "or use torch.autograd.grad."
     )
 

@@ -49,7 +49,7 @@ def attention(
 ) -> Tensor:
     def heads(weight: Tensor) -> Tensor:
         # Heads lead, so a DTensor keeps them sharded when matmul folds them with the batch.
-        return F.linear(x, weight).unflatten(-1, (-1, 2 * cos.shape[-1])).permute(2, 0, 1, 3)
+        return torch.unflatten(F.linear(x, weight), -1, (-1, 2 * cos.shape[-1])).permute(2, 0, 1, 3)
 
     q, k = ops.rope(heads(wq), cos, sin), ops.rope(heads(wk), cos, sin)
     weights = ops.softmax(ops.add(q @ k.transpose(-2, -1), mask), -1)

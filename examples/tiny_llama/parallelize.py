@@ -5,7 +5,7 @@ inside the feed-forward layer on the hidden dim; in the loss on the vocabulary. 
 feed-forward layer have one rule each, so all that is inside them runs on plain shards.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import (
 
 import dtensor_rules as dr
 from common.sharding import shard_data_parallel
-from tiny_llama.model import Llama, Norm
+from tiny_llama.model import Attention, FeedForward, Llama, Norm
 
 _SEQUENCE = Shard(1)
 _ATTENTION = (
@@ -58,21 +58,22 @@ def _op_by_op(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
+def _shard(layers: Sequence[Attention | FeedForward], rule: str, stock: bool) -> None:
+    """The layers share one function, and so one compiled graph."""
+    function = layers[0].function
+    sharded = _op_by_op(function) if stock else dr.wrap(function, rule, mutates=())
+    for layer in layers:
+        layer.function = sharded
+
+
 def parallelize(
     model: Llama, mesh: DeviceMesh, *, compiled: bool = False, stock: bool = False
 ) -> None:
     tp, dp = mesh["tp"], mesh["dp"]
     parallelize_module(model, tp, _plan())
-    head_dim = model.config.dim // model.config.heads
-    for name, rule in {
-        "attention": _ATTENTION.format(head_dim),
-        "feed_forward": _FEED_FORWARD,
-    }.items():
-        layers = [block.get_submodule(name) for block in model.blocks]
-        function = layers[0].function
-        sharded = _op_by_op(function) if stock else dr.wrap(function, rule, mutates=())
-        for layer in layers:
-            layer.function = sharded
+    attention_rule = _ATTENTION.format(model.config.dim // model.config.heads)
+    _shard([m for m in model.modules() if isinstance(m, Attention)], attention_rule, stock)
+    _shard([m for m in model.modules() if isinstance(m, FeedForward)], _FEED_FORWARD, stock)
     model.output.weight = nn.Parameter(distribute_tensor(model.output.weight, tp, [Shard(0)]))
     for module in model.modules():
         if isinstance(module, Norm):

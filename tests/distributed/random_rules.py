@@ -29,7 +29,7 @@ def _weights(count, like):
 
 
 class Case:
-    """`kernel(a, b, c, bias, out, groups, start, ints, flag)` is a product of its operands, reduced."""
+    """Its `kernel` is a product of its operands, reduced."""
 
     def __init__(self, seed):
         self.random = pick = random.Random(seed)

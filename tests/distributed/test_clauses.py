@@ -194,7 +194,8 @@ def test_sizes_and_offsets_in_lists(mesh, registered):
         )
         return x * rows[:, None] + columns
 
-    rule = "x[m n] -> [m n]; shape[0] = size(m); shape[-1] = size(n); starts[0] += offset(m); starts[1] += offset(n)"
+    rule = "x[m n] -> [m n]; shape[0] = size(m); shape[-1] = size(n); "
+    rule += "starts[0] += offset(m); starts[1] += offset(n)"
     op = Kernel("ramp(Tensor x, int[] shape, int[] starts=[1, 0]) -> Tensor", ramp).op
     dr.register(op, rule)
     op = op if registered else dr.wrap(ramp, rule)

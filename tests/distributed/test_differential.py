@@ -38,7 +38,8 @@ MESHES = {
 }[RANKS]
 # Compiling a case takes as long as running fifty.
 COMPILED_EVERY = int(os.environ.get("DIFFERENTIAL_COMPILED_EVERY", "20"))
-ARGUMENTS = "Tensor? b, Tensor? c, Tensor? bias, Tensor(o!)? out, int groups, int start, int[] ints, bool flag"
+ARGUMENTS = "Tensor? b, Tensor? c, Tensor? bias, Tensor(o!)? out, "
+ARGUMENTS += "int groups, int start, int[] ints, bool flag"
 GRAD_MODES = (torch.enable_grad, torch.enable_grad, torch.no_grad, torch.inference_mode)
 TENSORS = ("a", "b", "c", "bias", "out")
 
@@ -118,7 +119,8 @@ class Check:
 
     def __str__(self):
         case = self.case
-        return f"seed {self.seed}: {case.rule} with {case.sizes} on {self.mesh.shape}: {self.placements}"
+        where = f"on {self.mesh.shape}: {self.placements}"
+        return f"seed {self.seed}: {case.rule} with {case.sizes} {where}"
 
     def run(self, function, tensors, needs_grad, flag, mode):
         """The results, `out` afterwards, and the gradients."""
@@ -201,7 +203,7 @@ class Check:
             self.check_like(found)
 
     def check_draws(self, noise):
-        """No shard and no call repeats another's numbers. That replicas agree shows in the values."""
+        """No shard or call repeats another's numbers. The values show that replicas agree."""
         numbers = set(noise.flatten().tolist())
         assert len(numbers) == noise.numel() and not numbers & self.draws
         self.draws |= numbers

@@ -42,6 +42,7 @@ def test_no_choice_of_splits_costs_less_than_the_plan(mesh):
     pick = random.Random(str(mesh))
     for seed in range(250):
         case = Case(seed)
+        case.keep = None  # it outweighs any number of bytes
         tensors = {}
         for name, pattern in case.tensors.items():
             shape = case.shape(pattern)

@@ -68,8 +68,8 @@ def _write(harness: Harness, factors: dict[str, FoundFactor], linear: Sequence[s
         clauses += [f"{split.offset.name} += offset({name})"] if split.offset else []
     if not operands:
         raise ShardingError(
-            f"{harness.target.name}: the tensors of each list differ in their number of dims, and no "
-            "rule with zip fits. Pass a sample whose lists hold tensors of one form."
+            f"{harness.target.name}: the tensors of each list differ in their number of dims, and "
+            "no rule with zip fits. Pass a sample whose lists hold tensors of one form."
         )
     return Draft(
         {name: tuple(dims) for name, dims in operands.items()},

@@ -53,7 +53,7 @@ class Harness:
         return self.with_references(references)
 
     def may_hold_padding(self, combines: Collection[str]) -> list[str]:
-        """A loss may leave some targets out of its mean, and nothing in its arguments says which."""
+        """A loss may leave some targets out of its mean, and no argument says which."""
         sample = self.sample
         pairs = zip(sample.names, sample.tensors, strict=True)
         names = [n for n, t in pairs if t.dtype in (torch.int32, torch.int64) and t.numel() > 1]

@@ -99,7 +99,7 @@ def _gaps(harness: Harness, options: Options, trials: Sequence[Trial]) -> Iterat
     target, exempt = harness.target, rule.named("const")
     written = {sample.names[i] for i in harness.given.mutated} - target.model.facts.mutated - exempt
     for name in sorted(written) if target.op is None else ():
-        yield f"calls in which {name} has to move: it is written to, so they need mutates=[{name!r}]"
+        yield f"calls that move {name}: it is written to, so they need mutates=[{name!r}]"
     if callable(harness.target.rule):
         yield "the other rules that the rule function may return"
     if len(harness.references) == 1 and not harness.fixed:

@@ -67,12 +67,9 @@ def _mends(harness: Harness, draft: Draft, choice: str) -> bool:
 
 def _undeclared_write(harness: Harness, failure: Failure) -> str:
     sample = harness.sample
-    # A function's write to its own shard needs no declaration, and any other raises when it is seen.
-    for i in (
-        sorted(harness.given.mutated)
-        if harness.target.op is not None or harness.target.mutates is not None
-        else ()
-    ):
+    # A function that declares nothing may write to its own shard, and any other write raises.
+    declares = harness.target.model.facts.declares_writes
+    for i in sorted(harness.given.mutated) if declares else ():
         name = sample.names[i]
         if (
             failure.label == sample.labels[i] + AFTERWARDS

@@ -115,8 +115,9 @@ class _Streams:
         generators = [v for _, v in harness.sample.values() if isinstance(v, torch.Generator)]
 
         def seed_all(seed: int) -> None:
-            for seeded in (torch, *generators):
-                seeded.manual_seed(seed)
+            torch.manual_seed(seed)
+            for generator in generators:
+                generator.manual_seed(seed)
 
         def upstream(label: str, result: torch.Tensor) -> torch.Tensor:
             seed_all(1 << 20 | backward_seed)

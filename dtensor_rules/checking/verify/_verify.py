@@ -57,7 +57,7 @@ def _require_constants(harness: Harness, options: Options) -> None:
                 problem = (
                     f"the rule says const {name}, but a call on {sample.origin} changes {label}"
                 )
-                advice = f"Remove {name} from `const`, or say `scratch {name}` if nobody reads it afterwards."
+                advice = f"Remove {name} from `const`, or say `scratch {name}` if nobody reads it."
                 op = harness.target.name
                 raise RuleViolation(
                     f"{op}: {problem}.\n{advice}", op=op, problem=problem, cure=advice
