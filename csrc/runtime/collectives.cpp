@@ -64,7 +64,8 @@ at::Tensor copy(const at::Tensor& tensor, c10::SymIntArrayRef shape, const Send&
   if (type == at::kBool) {
     return send(dense.view(-1).to(at::kByte)).to(type).view_symint(shape);
   }
-  return send(dense.view(-1).view(at::kByte)).view(type).view_symint(shape);
+  // The new axis has a stride of one even if the tensor has a single element.
+  return send(dense.unsqueeze(-1).view(at::kByte).view(-1)).view(type).view_symint(shape);
 }
 
 template <typename Send>

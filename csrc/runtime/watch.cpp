@@ -24,7 +24,8 @@ class Unseen {
 };
 
 at::Tensor bytes_of(const at::Tensor& tensor) {
-  return tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(at::kByte);
+  // The new axis has a stride of one even if the tensor has a single element.
+  return tensor.resolve_conj().resolve_neg().contiguous().unsqueeze(-1).view(at::kByte);
 }
 
 // aten tags dropout and attention as random even where these arguments switch that off.
