@@ -280,7 +280,7 @@ Gradients backward(const at::Tensor& grad, const at::Tensor& hidden, const at::T
 bool differentiates_early(Arguments args) {
   const at::ScalarType dtype = args[0].toTensor().scalar_type();
   const std::string_view reduction = args[5].toStringView();
-  const auto divided = [&](std::size_t i) { return is_distributed(args[i].toTensor()); };
+  const auto divided = [&](std::size_t i) { return spans_ranks(args[i].toTensor()); };
   return widened(dtype) == dtype && reduction != "none" && !divided(1) &&
          (reduction == "sum" || (!divided(0) && !divided(2)));
 }

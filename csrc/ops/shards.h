@@ -9,7 +9,7 @@ namespace dtensor_rules::ops {
 inline bool (*is_distributed_dtensor)(const at::Tensor&) = nullptr;
 
 // Whether `tensor` is a DTensor with a placement other than Replicate.
-inline bool is_distributed(const at::Tensor& tensor) {
+inline bool spans_ranks(const at::Tensor& tensor) {
   return tensor.key_set().has(c10::DispatchKey::Python) && is_distributed_dtensor != nullptr &&
          is_distributed_dtensor(tensor);
 }

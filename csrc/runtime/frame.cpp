@@ -61,7 +61,7 @@ std::shared_ptr<BoundPath> Executable::result_path(size_t index, int element,
   c10::SmallVector<int64_t, 8> facts{local.element_size(), whole_gradient, local.dim()};
   facts.append(dim_order.begin(), dim_order.end());
   facts.append(local.sizes().begin(), local.sizes().end());
-  const auto slot = static_cast<size_t>(element + 1);
+  const auto slot = static_cast<size_t>(int64_t{element} + 1);
   if (slot < results_[index].size() && std::ranges::equal(results_[index][slot].facts, facts)) {
     return results_[index][slot].path;
   }
@@ -80,7 +80,7 @@ std::shared_ptr<BoundPath> Executable::write_back(size_t operand) {
 }
 
 bool Executable::shards_are_alike(int element) {
-  const auto slot = static_cast<size_t>(element + 1);
+  const auto slot = static_cast<size_t>(int64_t{element} + 1);
   alike_.resize(std::max(alike_.size(), slot + 1));
   if (!alike_[slot]) {
     alike_[slot] = program->plan().shards_are_alike(element);

@@ -200,6 +200,10 @@ std::vector<int64_t> Frame::dim_order(const Result& result, const at::Tensor& lo
       alike
           ? Layout()
           : plan.result(result.index, result.element, nullptr, program().rank().coordinate).layout;
+  // Merging such a dim into another is a view on some ranks, and a copy on the rest.
+  if (std::ranges::any_of(layout.cuts, [](const Cut& cut) { return cut.pieces > 1; })) {
+    return {};
+  }
   for (const auto& [operand, dims] : plan.counterparts(result.index, result.element)) {
     if (std::ssize(dims) != local.dim()) {
       continue;

@@ -11,21 +11,6 @@
 namespace dtensor_rules {
 namespace {
 
-// The public accessors copy the 2.5 kB of state, twice on each side of every kernel. An explicit
-// instantiation may name a private member, and hands it out through a friend.
-template <typename Tag, auto Member>
-struct Expose {
-  friend constexpr auto member(Tag /*tag*/) { return Member; }
-};
-struct Engine {
-  friend constexpr auto member(Engine tag);
-};
-struct State {
-  friend constexpr auto member(State tag);
-};
-template struct Expose<Engine, &at::CPUGeneratorImpl::engine_>;
-template struct Expose<State, &at::mt19937::data_>;
-
 // The finaliser of SplitMix64. The CPU's generator reads only 32 bits of a seed.
 uint64_t scramble(uint64_t bits) {
   bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9ULL;
@@ -37,7 +22,7 @@ uint64_t scramble(uint64_t bits) {
 
 GeneratorMark generator_mark(at::Device device) {
   auto* cpu = at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>();
-  const at::mt19937_data_pod& state = (cpu->*member(Engine())).*member(State());
+  const at::mt19937_data_pod state = cpu->engine().data();
   // A normal draw makes two numbers, and keeps one for the next.
   const uint64_t kept =
       (cpu->next_float_normal_sample() ? 1 : 0) + (cpu->next_double_normal_sample() ? 2 : 0);
