@@ -11,6 +11,8 @@
 
 #include <algorithm>
 
+#include "runtime/collectives.h"
+
 namespace dtensor_rules {
 namespace {
 
@@ -101,6 +103,9 @@ class ExitBackward final : public LinkedNode {
     }
     run_backward(path_->site(), [&] {
       const Sharded arrival = host->unwrap(gradients[0]);
+      if (const LocalMesh& mesh = *path_->site().mesh; mesh.witnesses_gradients) {
+        collectives::show_witness(arrival.local, mesh);
+      }
       const std::shared_ptr<BoundPath> adjoint = path_->adjoint(arrival.distribution.get());
       if (!may_send_ && adjoint->path().redistribution().communicates()) {
         throw ShardingError(concat("the gradient of ", path_->path().label,

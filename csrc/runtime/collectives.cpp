@@ -5,6 +5,7 @@
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <utility>
 
@@ -24,7 +25,9 @@ template <typename... Options>
 at::Tensor send(const c10::OperatorHandle& op, const LocalMesh& mesh, int mesh_dim,
                 const at::Tensor& tensor, const Options&... options) {
   static const c10::OperatorHandle wait = functional("wait_tensor");
-  torch::jit::Stack stack{tensor, options..., mesh.groups.at(mesh_dim)};
+  const bool backward = mesh.witness && torch::autograd::get_current_graph_task_id() >= 0;
+  torch::jit::Stack stack{backward ? after_witness(tensor, mesh) : tensor, options...,
+                          mesh.groups.at(mesh_dim)};
   running = true;
   const auto reset = c10::make_scope_exit([] { running = false; });
   host->without_lock([&] {
@@ -32,10 +35,7 @@ at::Tensor send(const c10::OperatorHandle& op, const LocalMesh& mesh, int mesh_d
     wait.callBoxed(stack);
   });
   at::Tensor arrived = std::move(stack[0]).toTensor();
-  if (mesh.witness) {
-    const at::Tensor bit = arrived.reshape(-1).select(0, 0).ne(0);
-    *mesh.witness = mesh.witness->defined() ? mesh.witness->logical_and(bit) : bit;
-  }
+  show_witness(arrived, mesh);
   return arrived;
 }
 
@@ -138,7 +138,14 @@ at::Tensor reduce_scatter(const at::Tensor& stacked, Pending op, const LocalMesh
       .select(0, 0);
 }
 
-at::Tensor after_all_sent(const at::Tensor& tensor, const LocalMesh& mesh) {
+void show_witness(const at::Tensor& tensor, const LocalMesh& mesh) {
+  if (mesh.witness) {
+    const at::Tensor bit = tensor.reshape(-1).slice(0, 0, 1).ne(0).any();
+    *mesh.witness = mesh.witness->defined() ? mesh.witness->logical_and(bit) : bit;
+  }
+}
+
+at::Tensor after_witness(const at::Tensor& tensor, const LocalMesh& mesh) {
   if (!mesh.witness || !mesh.witness->defined()) {
     return tensor;
   }

@@ -15,9 +15,12 @@ at::Tensor all_reduce(const at::Tensor& tensor, Pending op, const LocalMesh& mes
 at::Tensor reduce_scatter(const at::Tensor& stacked, Pending op, const LocalMesh& mesh,
                           int mesh_dim);
 
-// The values of `tensor`. In a trace, they depend on all that the mesh's witness has seen arrive: a
-// compiler drops a collective whose result is unused, which may be so on some ranks only.
-at::Tensor after_all_sent(const at::Tensor& tensor, const LocalMesh& mesh);
+// A compiler drops a collective whose result is unused, and moves one of the backward pass into the
+// forward graph if it sends constants. Either may be so on some ranks only. So in a trace, the
+// values that `after_witness` returns, which are those of `tensor`, depend on all that the witness
+// was shown.
+void show_witness(const at::Tensor& tensor, const LocalMesh& mesh);
+at::Tensor after_witness(const at::Tensor& tensor, const LocalMesh& mesh);
 
 // Whether one of these is running on this thread.
 bool is_running();

@@ -194,7 +194,32 @@ void Frame::settle_shared_gradients(const CallKernel& step) {
         "losses "
         "do, or '; backward term' if backward sums it over the ranks."));
   }
-  whole_gradient_ = peers_->used_in_function;
+  whole_gradient_ = peers_->assumed_whole = peers_->used_in_function;
+}
+
+// An operand's gradient is summed over the ranks that hold the same of it. Each has the whole of it
+// already if the operand joins a shared result after the Function that reduces. Where a split
+// operand joins in the same way, the reduction is still to come.
+void Frame::check_late_use(const at::Tensor& result, const Layout& layout) const {
+  if (whole_gradient_ == 0 || !entry_.is_valid() || executable_->traced) {
+    return;
+  }
+  const std::vector<uint32_t> late = beside_functions(result, entry_.function.get());
+  const auto entry = [&](uint32_t i) -> const Path& { return program().operands()[i].entry; };
+  for (int mesh_dim = 0; std::cmp_less(mesh_dim, kMaxMeshDims) && !late.empty(); ++mesh_dim) {
+    const auto shared = [&](const Layout& of) {
+      return of.cut_on(mesh_dim) == nullptr && of.pending.at(mesh_dim) == Pending::kNone;
+    };
+    if ((whole_gradient_ >> mesh_dim & 1U) != 0 && shared(layout) &&
+        std::ranges::all_of(
+            late, [&](uint32_t i) { return shared(entry(i).redistribution().place.layout); })) {
+      throw ContractError(
+          concat("uses ", entry(late[0]).label,
+                 " after a reduction whose backward takes the whole gradient, so each "
+                 "rank would count its gradient once. Apply it outside the function, or "
+                 "reduce with shard.all_reduce outside any autograd.Function."));
+    }
+  }
 }
 
 }  // namespace dtensor_rules

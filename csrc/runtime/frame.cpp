@@ -17,6 +17,7 @@ std::shared_ptr<Site> site_for(Site site, const Program& program, bool traced) {
   if (traced && program.divided() && !program.plan().call().is_op) {
     site.mesh = std::make_shared<LocalMesh>(*site.mesh);
     site.mesh->witness = std::make_shared<at::Tensor>();
+    site.mesh->witnesses_gradients = program.tells_ranks_apart();
   }
   return std::make_shared<Site>(std::move(site));
 }

@@ -119,6 +119,7 @@ class Frame {
   void check_writes();
   void check_captured(std::span<const Result> results) const;
   void settle_shared_gradients(const CallKernel& step);
+  void check_late_use(const at::Tensor& result, const Layout& layout) const;
 
   // What the caller gets: outputs.cpp.
   [[nodiscard]] bool is_idle_output(size_t operand) const;

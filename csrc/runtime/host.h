@@ -23,8 +23,9 @@ struct LocalMesh : Rank {
   std::vector<std::string> groups;  // the names of the process groups, by mesh dim
   bool inside = true;               // a rank outside the mesh has the coordinate of the first
   Handle device_mesh;
-  // Set only in the copy that one traced call has: see collectives::after_all_sent.
+  // Set only in the copy that one traced call has: see collectives::after_witness.
   std::shared_ptr<at::Tensor> witness = nullptr;
+  bool witnesses_gradients = false;  // the call's function may be idle on some ranks
 };
 
 // How a DTensor lies on its mesh. The caches know it by its number.

@@ -1,6 +1,7 @@
 // The members of Frame that turn what a kernel has written and returned into what the caller gets.
 
 #include <ATen/MemoryOverlap.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <algorithm>
 #include <functional>
@@ -27,6 +28,39 @@ std::vector<int64_t> order_by(c10::SymIntArrayRef strides) {
   std::ranges::stable_sort(order, std::greater(),
                            [&](int64_t dim) { return example(strides[dim]); });
   return order;
+}
+
+// Makes the backward pass through `result` fail if `other` has been written to by then.
+void forbid_writes(const at::Tensor& result, const at::Tensor& other, const std::string& name) {
+  using torch::autograd::variable_list;
+  const c10::VariableVersion counter = torch::autograd::impl::version_counter(other);
+  result.grad_fn()->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+      [counter, name, version = counter.current_version()](const variable_list& sent,
+                                                           const variable_list& arrived) {
+        if (arrived[0].defined() && counter.current_version() != version) {
+          host->with_lock([&] {
+            throw ShardingError(
+                concat(name,
+                       " returned two results that share memory, and one was written "
+                       "to. Clone it first, or take the view outside the function."));
+          });
+        }
+        return sent;
+      }));
+}
+
+// Autograd takes results for separate tensors, and would miss a write that reaches one through
+// another.
+void guard_overlaps(const Sharded& result, c10::SmallVectorImpl<Sharded>& earlier,
+                    const std::string& name) {
+  for (const Sharded& other : earlier) {
+    if (may_overlap(result.local, other.local) && result.tensor.grad_fn() &&
+        other.tensor.grad_fn()) {
+      forbid_writes(result.tensor, other.tensor, name);
+      forbid_writes(other.tensor, result.tensor, name);
+    }
+  }
+  earlier.push_back(result);
 }
 
 void note_write(const at::Tensor& tensor) {
@@ -60,8 +94,14 @@ void Frame::finish(std::span<Result> results) {
       write_back(i, returned[i]);
     }
   }
+  c10::SmallVector<Sharded, 4> made;  // the results with memory of their own, if there are several
   for (size_t i = 0; i < results.size(); ++i) {
-    results[i].tensor = wrap_result(results[i], holders[i]);
+    at::Tensor wrapped = wrap_result(results[i], holders[i]);
+    if (results.size() > 1 && !holders[i] && results[i].element == kNotInList && !is_op() &&
+        wrapped.requires_grad()) {
+      guard_overlaps(host->unwrap(wrapped), made, executable_->site->name);
+    }
+    results[i].tensor = std::move(wrapped);
   }
   if (const auto& witness = executable_->site->mesh->witness) {
     witness->reset();
@@ -181,18 +221,21 @@ std::optional<size_t> Frame::operand_holding(const at::Tensor& tensor) {
 
 // The order of a result's dims in memory. All ranks must find the same, and none sees another's.
 //
-// An op's strides follow from its arguments' sizes. A function may pick them by values, as when an
-// idle rank returns zeros. So its order counts only if an operand has that too, and not at all if
-// it can tell the ranks apart. Where a dim has size 1 on some ranks alone, their strides do not
-// show its place, so an operand's global strides decide.
+// A kernel's order does not count if it can tell the ranks apart, as an idle one may return zeros.
+// Otherwise an op's strides follow from its arguments' sizes. A function may pick them by values,
+// so its order counts only if an operand has that too. Where a dim has size 1 on some ranks alone,
+// their strides do not show its place, so an operand's global strides decide.
 std::vector<int64_t> Frame::dim_order(const Result& result, const at::Tensor& local) const {
   const bool contiguous = local.is_contiguous_or_false();
   const bool alike = !program().divided() || executable_->shards_are_alike(result.element);
-  if (alike && (contiguous || is_op() || !program().divided())) {
-    return contiguous ? std::vector<int64_t>() : order_by(local.sym_strides());
+  if ((alike && contiguous) || (program().divided() && program().tells_ranks_apart())) {
+    return {};
+  }
+  if (alike && (is_op() || !program().divided())) {
+    return order_by(local.sym_strides());
   }
   const auto routes = [](const Sharded& operand) { return !is_differentiable(operand.local); };
-  if (!is_op() && (program().tells_ranks_apart() || std::ranges::any_of(operands_, routes))) {
+  if (!is_op() && std::ranges::any_of(operands_, routes)) {
     return {};
   }
   const Plan& plan = program().plan();
@@ -247,6 +290,7 @@ at::Tensor Frame::wrap_result(const Result& result, std::optional<size_t> holder
   }
   const std::shared_ptr<BoundPath> path = executable_->result_path(
       result.index, result.element, local, dim_order(result, local), whole_gradient_);
+  check_late_use(local, path->path().redistribution().place.layout);
   if (operand != nullptr && !scratch && !operand->entry.moves() && !before_[*holder].reshaped) {
     const std::shared_ptr<BoundPath>& entry = (*executable_->entries)[*holder];
     if (can_be_view(*entry, *path)) {

@@ -148,7 +148,7 @@ struct BoundPath::Run {
 
   void operator()(const Wrap& step) {
     if (strides == nullptr && bound.site_->mesh->witness) {
-      value = collectives::after_all_sent(value, *bound.site_->mesh);
+      value = collectives::after_witness(value, *bound.site_->mesh);
     }
     if (step.to.plain) {
       return;
@@ -162,7 +162,7 @@ struct BoundPath::Run {
   }
 
   void operator()(const WriteBack& /*step*/) {
-    value = collectives::after_all_sent(value, *bound.site_->mesh);
+    value = collectives::after_witness(value, *bound.site_->mesh);
     const at::AutoDispatchBelowADInplaceOrView untracked;
     outside->local.copy_(value);
     value = outside->tensor;

@@ -5,6 +5,7 @@
 #include <c10/core/AutogradState.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "runtime/collectives.h"
 
@@ -12,6 +13,14 @@ namespace dtensor_rules {
 namespace {
 
 using torch::autograd::variable_list;
+
+// Whether a backward pass that records is running a forward pass again, not building a higher
+// order.
+bool is_recomputing() {
+  const auto node = torch::autograd::get_current_node();
+  return node && (!torch::autograd::get_current_graph_task_keep_graph() ||
+                  node->name().find("Checkpoint") != std::string::npos);
+}
 
 class CollectiveBackward final : public LinkedNode {
  public:
@@ -59,6 +68,11 @@ bool Peers::records(const at::Tensor& tensor, int mesh_dim) {
     used_in_function |= bit;
   }
   const bool enabled = differentiable_ && c10::GradMode::is_enabled();
+  if ((assumed_whole & bit) != 0 && enabled && tensor.requires_grad() && is_recomputing()) {
+    throw ShardingError(
+        "shard is used in an autograd.Function that runs again in backward, such as a reentrant "
+        "checkpoint. Add '; backward term' to the rule, or pass use_reentrant=False.");
+  }
   used_with_gradient |= enabled && tensor.requires_grad() ? bit : 0;
   return enabled && (tensor.requires_grad() || (linked_ && is_differentiable(tensor)));
 }

@@ -32,6 +32,7 @@ class Peers {
   uint32_t used = 0;
   uint32_t used_in_function = 0;
   uint32_t used_with_gradient = 0;
+  uint32_t assumed_whole = 0;  // those where the call took that for `backward whole`
 
  private:
   using Adjoint = std::function<at::Tensor(Peers&, const at::Tensor&)>;

@@ -146,6 +146,35 @@ at::Tensor find_captured(const std::vector<at::Tensor>& tensors,
   return {};
 }
 
+std::vector<uint32_t> beside_functions(const at::Tensor& tensor,
+                                       const torch::autograd::Node* entry) {
+  std::vector<uint32_t> inputs;
+  std::vector<const torch::autograd::Node*> stack{tensor.grad_fn().get()};
+  ska::flat_hash_set<const torch::autograd::Node*> seen{nullptr, entry};
+  bool met_function = false;
+  while (!stack.empty()) {
+    const torch::autograd::Node* node = stack.back();
+    stack.pop_back();
+    if (!seen.insert(node).second) {
+      continue;
+    }
+    // The first is not known outside libtorch_python, and the second is a template.
+    const std::string_view type = typeid(*node).name();
+    if (type.find("PyNode") != std::string_view::npos ||
+        type.find("CppNode") != std::string_view::npos) {
+      met_function = true;
+      continue;
+    }
+    for (const torch::autograd::Edge& edge : node->next_edges()) {
+      if (edge.function.get() == entry) {
+        inputs.push_back(edge.input_nr);
+      }
+      stack.push_back(edge.function.get());
+    }
+  }
+  return met_function ? inputs : std::vector<uint32_t>();
+}
+
 at::Tensor with_versions(const at::Tensor& tensor) {
   if (!tensor.is_inference() || !is_ordinary(tensor) || tensor.layout() != at::kStrided ||
       tensor.is_quantized()) {

@@ -61,6 +61,11 @@ class OpWatch {
 at::Tensor find_captured(const std::vector<at::Tensor>& tensors,
                          const torch::autograd::Node* entry);
 
+// The inputs of `entry` that the gradient of `tensor` reaches past no autograd.Function. There are
+// none unless some of it does go to one.
+std::vector<uint32_t> beside_functions(const at::Tensor& tensor,
+                                       const torch::autograd::Node* entry);
+
 // `tensor` with a version counter, which tensors made in inference mode lack.
 at::Tensor with_versions(const at::Tensor& tensor);
 

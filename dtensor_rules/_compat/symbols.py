@@ -16,6 +16,7 @@ def example(size: Any) -> int | None:
 
 def pinned(values: Any) -> Any:
     """Nested values with each open number fixed, under a guard, at what it is in this call."""
+    values = tree_map_only(torch.Size, lambda shape: torch.Size(map(int, shape)), values)
     values = tree_map_only(torch.SymInt, int, values)
     return tree_map_only(torch.SymBool, bool, tree_map_only(torch.SymFloat, float, values))
 

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -29,6 +29,13 @@ def captures_cuda_graph(device: torch.device) -> bool:
 
 def is_traced(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, TRACED_TYPES)
+
+
+@contextlib.contextmanager
+def fakes_of(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Unlike meta tensors, these keep their device, so autocast applies to them."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        yield [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in tensors]
 
 
 def _skip_frames(function: Any, below: Any) -> None:

@@ -101,8 +101,8 @@ class _Kernel:
             return [([next(rest) for _ in t.shape], t.dtype) for t in _tensors(self.results)]
         key = str(_sizes_of(tensors))
         if key not in self._fake_sizes:
-            metas = [torch.empty_like(tensor, device="meta") for tensor in tensors]
-            self._fake_sizes = {key: _sizes_of(_tensors(self.call(self.fake, metas)))}
+            with tracing.fakes_of(tensors) as fakes:
+                self._fake_sizes = {key: _sizes_of(_tensors(self.call(self.fake, fakes)))}
         return self._fake_sizes[key]
 
 

@@ -159,3 +159,52 @@ def test_a_collective_without_shard_must_say_what_its_backward_expects(mesh, exp
         dx
     ).backward()
     assert_same(dx.grad, 2 * x)
+
+
+def test_an_operand_that_joins_after_a_whole_reduction_is_refused(mesh):
+    rule = "x[m], scale[] -> []; collective m; backward whole"
+    x, scale = randn(7).requires_grad_(), randn(seed=1).requires_grad_()
+    dx, dscale = spread(x, mesh, S0, grad=True), spread(scale, mesh, R, grad=True)
+
+    def total(x, scale):
+        return (x * scale).square().sum()
+
+    late = dr.wrap(total, rule, collective=lambda shard, x, scale: Total.apply(x) * scale.square())
+    with pytest.raises(dr.ShardingError, match="uses scale after a reduction"):
+        late(dx, dscale)
+    early = dr.wrap(total, rule, collective=lambda shard, x, scale: Total.apply(x * scale) * 1)
+    found = derivatives(lambda: early(dx, dscale), (dx, dscale), 1)
+    assert_same(found, derivatives(lambda: total(x, scale), (x, scale), 1))
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_a_reentrant_checkpoint_around_a_collective_needs_the_clause(mesh, retain_graph):
+    def over_ranks(shard, x):
+        return checkpoint(lambda t: shard.all_reduce(t.square().sum(), "m"), x, use_reentrant=True)
+
+    x, rule = randn(7), "x[m] -> []; collective m"
+    dx = spread(x, mesh, S0, grad=True)
+    silent, stated = (
+        dr.wrap(lambda x: x.square().sum(), rule + clause, collective=over_ranks)
+        for clause in ("", "; backward term")
+    )
+    with pytest.raises(dr.ShardingError, match="reentrant checkpoint.*backward term"):
+        silent(dx).backward(retain_graph=retain_graph)
+    stated(dx).backward(retain_graph=retain_graph)
+    assert_same(dx.grad, 2 * x)
+
+
+def test_an_idle_rank_sends_its_zeros_in_the_compiled_backward_pass_too(mesh):
+    def head(x, w, start):
+        if start >= 2:
+            return x.new_zeros(x.shape)
+        return x.sin() * w * (torch.arange(x.shape[0], device=x.device) + start < 2)[:, None]
+
+    torch.compiler.reset()
+    wrapped = dr.wrap(head, "x[m n], w[n] -> [m n]; start += offset(m); whole n")
+    step = torch.compile(wrapped, backend="aot_eager", fullgraph=True)
+    x, w = randn(4, 6).requires_grad_(), randn(6, seed=1).requires_grad_()
+    dx, dw = spread(x, mesh, S0, grad=True), spread(w, mesh, S0, grad=True)
+    for _ in range(2):
+        found = derivatives(lambda: step(dx, dw, 0), (dx, dw), 1)
+        assert_same(found, derivatives(lambda: head(x, w, 0), (x, w), 1))

@@ -289,6 +289,25 @@ def test_a_module_that_takes_pointers(mesh, fake, backend):
         assert_same((result, found), (x * w, torch.autograd.grad(x * w, (x, w), x)))
 
 
+def test_a_fake_runs_under_the_callers_autocast(mesh):
+    product = dr.wrap(lambda x, w: x @ w, "x[m _], w[_ _] -> [m _]", fake=lambda x, w: x @ w)
+    compiled = torch.compile(lambda x, w: product(x, w), backend="aot_eager", fullgraph=True)
+    x, w = randn(8, 3).float(), randn(3, 2, seed=1).float()
+    with torch.autocast(mesh.device_type, torch.bfloat16):
+        assert_same(compiled(spread(x, mesh, Shard(0)), spread(w, mesh, R)), x @ w)
+
+
+def test_one_op_follows_a_shape_argument_that_changes(mesh):
+    rule = "x[m _] -> [m _]; shape[0] = size(m)"
+    scale = dr.wrap(lambda x, shape: x * shape[0] / len(x), rule, fake=lambda x, shape: x * 1)
+    compiled = torch.compile(
+        lambda x: scale(x, x.shape), backend="aot_eager", fullgraph=True, dynamic=True
+    )
+    for rows in (6, 8, 7):
+        x = randn(rows, 4)
+        assert_same(compiled(spread(x, mesh, Shard(0))), x)
+
+
 def test_a_wrong_fake_is_refused(mesh):
     head = dr.wrap(lambda x: x[:, :2] * 2, "x[m _] -> [m _]", fake=torch.empty_like)
     with pytest.raises(dr.ShardingError, match=r"returned \[\(\[4, 2\].*compiled for \[\(\[4, 3\]"):

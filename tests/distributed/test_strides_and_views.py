@@ -153,3 +153,27 @@ def test_a_view_under_compile(mesh):
     found, expected = torch.compile(step, backend="aot_eager", fullgraph=True)(dx), step(x)
     torch.autograd.backward([found, expected])
     assert_same((found, dx.grad), (expected, x.grad))
+
+
+def test_a_write_to_one_of_two_overlapping_results_is_not_lost_in_backward(mesh):
+    def twice(x):
+        return (y := x * 2), y.view_as(y)
+
+    wrapped = dr.wrap(twice, "x[m _] -> [m _], [m _]")
+    x = spread(randn(5, 3), mesh, S0, grad=True)
+    first, second = wrapped(x)
+    first.mul_(3)
+    with pytest.raises(dr.ShardingError, match="share memory"):
+        second.sum().backward()
+    first, second = wrapped(x)
+    (first + second).sum().backward()
+    assert_same(x.grad, torch.full_like(randn(5, 3), 4))
+
+
+def test_an_op_that_is_idle_at_some_offsets(mesh):
+    def head(x, start):
+        return x.new_zeros(x.shape) if start >= 2 else x.t().contiguous().t() * 2
+
+    op = Kernel("f(Tensor x, int start) -> Tensor", head).op
+    dr.register(op, "x[m _] -> [m _]; start += offset(m)")
+    assert_agreed(op(spread(randn(4, 3), mesh, S0), 0))
