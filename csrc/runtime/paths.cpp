@@ -156,6 +156,12 @@ struct BoundPath::Run {
     if (strides == nullptr && !(step.dim_order.empty() && value.is_contiguous_or_false())) {
       value = make_dense(value, step.dim_order);
     }
+    // A compiled graph takes a result's global strides from its shard if the trace found them
+    // equal, and kernels give an empty tensor any strides.
+    if (strides == nullptr && !is_ordinary(value) && example(value.sym_numel()) == 0) {
+      const at::AutoDispatchBelowADInplaceOrView untracked;
+      value = value.as_strided_symint(value.sym_sizes(), value.sym_strides());
+    }
     const Handle spec = strides == nullptr ? dense_spec(step) : make_spec(step, *strides);
     const at::Tensor local = std::exchange(value, host->wrap(value, spec));
     count_versions_with(value, local);
