@@ -188,7 +188,7 @@ def test_a_reentrant_checkpoint_around_a_collective_needs_the_clause(mesh, retai
         dr.wrap(lambda x: x.square().sum(), rule + clause, collective=over_ranks)
         for clause in ("", "; backward term")
     )
-    with pytest.raises(dr.ShardingError, match="reentrant checkpoint.*backward term"):
+    with pytest.raises(dr.ShardingError, match=r"reentrant checkpoint.*backward term"):
         silent(dx).backward(retain_graph=retain_graph)
     stated(dx).backward(retain_graph=retain_graph)
     assert_same(dx.grad, 2 * x)

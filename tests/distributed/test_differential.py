@@ -213,7 +213,10 @@ class Check:
         model = case.operands[case.like]
         placements = self.placements.get(case.like, self.placements["a"])
         for result, pattern in zip(results, case.results, strict=False):
-            for arrived, ended in zip(placements, result.placements, strict=True):
+            for i, (arrived, ended) in enumerate(zip(placements, result.placements, strict=True)):
+                # Over a single rank, a strided shard is another spelling of the plain one.
+                if self.mesh.size(i) == 1 and hasattr(ended, "split_factor"):
+                    ended = Shard(ended.dim)
                 dim = model.dims[arrived.dim + model.dropped] if type(arrived) is Shard else None
                 plain = all(type(p) in (Shard, Replicate, Partial) for p in placements)
                 if plain and dim in pattern.dims and len(dim) == 1 and dim[0] in case.sizes:
