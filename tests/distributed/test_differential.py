@@ -158,6 +158,9 @@ class Check:
             out = out.clone() if copies and out is not None else out
             b, c = (a if self.twin == "b" else b), (a if self.twin == "c" else c)
             results = as_list(kernel(a, b, c, bias, out, *self.case.numbers, flag))
+            # A compiled graph needs a gradient for each DTensor that it returns with a history.
+            if self.compiled and self.case.extra == "random":
+                results[-1] = results[-1].detach()
             return results if out is None else [*results, out]
 
         return step
