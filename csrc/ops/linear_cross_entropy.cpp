@@ -181,19 +181,33 @@ bool has_logits(const at::Tensor& weight, const at::Tensor& target) {
   return has_work<Backend>(target) && weight.size(0) != 0;
 }
 
+// Whether forward can compute the gradients too. A 16-bit weight would need a float32 copy of its
+// whole gradient, and losses by token have no gradient of their own until backward brings their
+// weights.
+bool can_differentiate_early(at::ScalarType dtype, std::string_view reduction) {
+  return widened(dtype) == dtype && reduction != "none";
+}
+
 template <typename Backend>
-at::Tensor measure(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& target,
-                   c10::SymInt start, bool with_sum) {
-  check_inputs(kCheck, hidden, weight, target);
+at::Tensor measure_tiles(const at::Tensor& hidden, const at::Tensor& weight,
+                         const at::Tensor& target, const c10::SymInt& start, bool with_sum,
+                         bool whole_rows) {
   at::Tensor statistics = new_statistics<Backend>(hidden);
   if (has_logits<Backend>(weight, target)) {
     const at::Tensor rows = statistics.view({-1, 4});
-    Projection(hidden, weight, target, /*whole_rows=*/false).for_each_tile([&](const auto& tile) {
+    Projection(hidden, weight, target, whole_rows).for_each_tile([&](const auto& tile) {
       Piece(tile.logits, tile.target, start.expect_int() + tile.cols.begin)
           .measure<Backend>(tile.rows.of(rows), with_sum);
     });
   }
   return statistics;
+}
+
+template <typename Backend>
+at::Tensor measure(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& target,
+                   c10::SymInt start, bool with_sum) {
+  check_inputs(kCheck, hidden, weight, target);
+  return measure_tiles<Backend>(hidden, weight, target, start, with_sum, /*whole_rows=*/false);
 }
 
 // Also fills `sums` with the gradients of the summed loss. A tile of whole rows knows its
@@ -231,10 +245,14 @@ std::tuple<at::Tensor, at::Tensor, OptionalTensor, OptionalTensor, OptionalTenso
   check_inputs(kCheck, hidden, weight, target);
   check_options(kCheck, label_smoothing, reduction);
   GradientSums sums(hidden, weight, hidden_grad, weight_grad);
+  // Rounding depends on the tiles, and a checkpoint expects the same loss with and without
+  // gradients.
   const at::Tensor statistics =
-      hidden_grad || weight_grad ? measure_and_differentiate<Backend>(
-                                       hidden, weight, target, ignore_index, label_smoothing, sums)
-                                 : measure<Backend>(hidden, weight, target, 0, label_smoothing > 0);
+      hidden_grad || weight_grad
+          ? measure_and_differentiate<Backend>(hidden, weight, target, ignore_index,
+                                               label_smoothing, sums)
+          : measure_tiles<Backend>(hidden, weight, target, 0, label_smoothing > 0,
+                                   can_differentiate_early(hidden.scalar_type(), reduction));
   return std::tuple_cat(finish_loss<Backend>(kCheck, statistics, target, weight.sym_size(0),
                                              ignore_index, label_smoothing, reduction),
                         sums.finish());
@@ -273,15 +291,12 @@ Gradients backward(const at::Tensor& grad, const at::Tensor& hidden, const at::T
   return sums.finish();
 }
 
-// Whether forward should compute the gradients too. A 16-bit weight would need a float32 copy of
-// its whole gradient, and losses by token have no gradient of their own until backward brings their
-// weights. Where the loss needs a collective, the ranks would also have to sum the gradients, which
+// Where the loss needs a collective, the ranks would also have to sum early gradients, which
 // backward can leave Partial.
 bool differentiates_early(Arguments args) {
-  const at::ScalarType dtype = args[0].toTensor().scalar_type();
   const std::string_view reduction = args[5].toStringView();
   const auto divided = [&](std::size_t i) { return spans_ranks(args[i].toTensor()); };
-  return widened(dtype) == dtype && reduction != "none" && !divided(1) &&
+  return can_differentiate_early(args[0].toTensor().scalar_type(), reduction) && !divided(1) &&
          (reduction == "sum" || (!divided(0) && !divided(2)));
 }
 

@@ -20,6 +20,7 @@ from tests.op_table import (
     Target,
     assert_matches_float64,
     differentiate,
+    is_floating,
     upstream,
 )
 
@@ -218,6 +219,18 @@ def test_bits_do_not_depend_on_the_run_or_the_threads(op, device):
     finally:
         torch.set_num_threads(threads)
     torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+@every_op
+@every_dtype
+def test_bits_do_not_depend_on_the_grad_mode(op, dtype, device):
+    """A reentrant checkpoint runs forward without gradients, and differentiates another run."""
+    for sample, scale in itertools.product(op.samples, (1, 0.7, 0.3, 0.1)):
+        tensors = [t * scale if is_floating(t) else t for t in sample.tensors(dtype, device)]
+        plain = op.function(*tensors, **sample.kwargs)
+        leaves = [t.requires_grad_() if is_floating(t) else t for t in tensors]
+        recorded = op.function(*leaves, **sample.kwargs)
+        torch.testing.assert_close(recorded, plain, rtol=0, atol=0, equal_nan=True)
 
 
 @every_op
