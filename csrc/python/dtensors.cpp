@@ -7,6 +7,7 @@
 
 #include "ops/shards.h"
 #include "python/bindings.h"
+#include "runtime/captures.h"
 #include "runtime/chunks.h"
 #include "runtime/peers.h"
 #include "runtime/random.h"
@@ -221,7 +222,13 @@ void bind_dtensors(py::module_& m) {
   m.def("take_part", &chunks::take);
   m.def("pad_part", &chunks::pad);
   m.def("join_parts", &chunks::join);
-  m.def("generator_mark", &generator_mark);
+  m.def("generator_mark", [](at::Device device) { return generator_mark(device); });
+  m.def("call_audited", [](const std::string& name, const py::function& function) {
+    const CaptureWatch watch(nullptr);
+    py::object results = function();
+    naming(name, [&] { watch.check({}); });
+    return results;
+  });
   m.def("call_seeded", [](int64_t seed, at::Device device, const py::function& function) {
     const SeededScope scope(seed, device, {});
     return function();

@@ -1,6 +1,5 @@
 #include "python/invocation.h"
 
-#include <torch/csrc/Generator.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -145,16 +144,6 @@ void Invocation::set(const SetInt& step) {
   }
   const py::object value = py::cast(step.value);
   put(position, step.adds ? given + value : value);
-}
-
-std::vector<at::Generator> Invocation::generators() {
-  std::vector<at::Generator> found;
-  for (const py::object& value : values_) {
-    if (THPGenerator_Check(value.ptr())) {
-      found.push_back(reinterpret_cast<THPGenerator*>(value.ptr())->cdata);
-    }
-  }
-  return found;
 }
 
 const CallKernel* Invocation::run_to_kernel() {

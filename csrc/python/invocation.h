@@ -51,7 +51,9 @@ class Invocation final : Arguments {
 
  private:
   void set(const SetInt& step) override;
-  std::vector<at::Generator> generators() override;
+  [[nodiscard]] const std::vector<at::Generator>& generators() const override {
+    return reading_.generators;
+  }
   void put(Position position, py::object value);
   void close_lists();
 

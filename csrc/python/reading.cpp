@@ -5,6 +5,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
+#include <torch/csrc/Generator.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -135,6 +136,9 @@ void Reader::read_value(PyObject* value, bool keyed, int element, Reading& call)
     }
   } else {
     call.unusual = call.unusual || hides_tensor(value, /*any=*/false);
+    if (PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(THPGeneratorClass)) != 0) {
+      call.generators.push_back(reinterpret_cast<THPGenerator*>(value)->cdata);
+    }
     if (keyed) {
       read_constant(value, call);
     } else {

@@ -1,6 +1,8 @@
 // Reads the arguments of a call, once, for the cache and for the interpreter.
 #pragma once
 
+#include <ATen/core/Generator.h>
+
 #include <cstdint>
 #include <vector>
 
@@ -21,7 +23,8 @@ struct Reading {
   std::vector<Sharded> tensors;
   c10::SmallVector<py::object, 8> owners;   // for each of those, the tensor and then its shard
   c10::SmallVector<Position, 8> positions;  // of the tensors
-  uint64_t flags = 0;                       // a hash of the bools and strings
+  std::vector<at::Generator> generators;
+  uint64_t flags = 0;  // a hash of the bools and strings
   bool cacheable = true;
   bool distributed = false;  // some tensor is a DTensor
   bool unusual = false;      // DTensors may be hidden, or torch.func is transforming the call

@@ -3,6 +3,8 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/zeros_like.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/utils.h>
@@ -145,6 +147,12 @@ bool is_differentiable(const at::Tensor& tensor) {
   return tensor.is_floating_point() || tensor.is_complex();
 }
 
+// Only that and inference mode switch forward-mode AD off.
+bool runs_function_forward() {
+  return !c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
+         !c10::InferenceMode::is_enabled();
+}
+
 struct LinkedNode::Bookmark {
   torch::autograd::SavedVariable saved{new_token(), /*is_output=*/false};
   int opened_by = -1;  // a backward pass may ask only once
@@ -170,6 +178,7 @@ Edge LinkedNode::add_link_input(const Links& earlier) {
   take_bookmark(earlier);
   static const auto* const like = new at::Tensor(new_token());
   const uint32_t input = add_input_metadata(*like);
+  link_input_ = input;
   return {getptr(), input};
 }
 

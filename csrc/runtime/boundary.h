@@ -12,6 +12,7 @@
 #include <torch/csrc/autograd/function.h>
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <type_traits>
 #include <utility>
@@ -42,6 +43,8 @@ void adopt_history(const std::shared_ptr<BoundPath>& write_back, const at::Tenso
                    const at::Tensor& local, const Links& links, bool declared);
 
 bool is_differentiable(const at::Tensor& tensor);
+// Whether this thread is inside the forward of an autograd.Function.
+bool runs_function_forward();
 
 // torch holds nodes by shared_ptr before 2.13, and by intrusive_ptr from then on.
 template <typename Type, typename... Arguments>
@@ -59,6 +62,11 @@ auto make_node(Arguments&&... arguments) {
 class LinkedNode : public torch::autograd::Node {
  public:
   using Node::Node;
+
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override;
+  torch::autograd::variable_list apply_with_saved(
+      const torch::autograd::variable_list& gradients,
+      torch::dynamo::autograd::SwapSavedVariables& saved) override;
 
   // Call it after the other inputs have been added, and after the collectives that the node stands
   // for. `earlier` are the links that lead on from it.
@@ -79,6 +87,8 @@ class LinkedNode : public torch::autograd::Node {
 
  private:
   std::shared_ptr<Bookmark> bookmark_;
+  std::optional<uint32_t> link_input_;
+  mutable at::Tensor address_;  // of this node, for compiled autograd
 };
 
 }  // namespace dtensor_rules

@@ -55,10 +55,12 @@ void Frame::refuse_overlap(size_t written) const {
   }
 }
 
-void Frame::watch_kernel() {
+void Frame::watch_kernel(const Arguments& arguments) {
   const std::vector<OperandSteps>& operands = program().operands();
-  const bool compares = executable_->compares && executable_->schedule.is_due(flags_) &&
-                        !(device().is_cuda() && host->captures_cuda_graph());
+  audited_ = (executable_->compares || executable_->watches_captures) &&
+             executable_->schedule.is_due(flags_) &&
+             !(device().is_cuda() && host->captures_cuda_graph());
+  const bool compares = audited_ && executable_->compares;
   before_.resize(shards_.size());
   for (size_t i = 0; i < shards_.size(); ++i) {
     if (shards_[i] == nullptr || (is_op() && operands[i].access != Access::kMutate)) {
@@ -73,19 +75,24 @@ void Frame::watch_kernel() {
     }
   }
   if (executable_->watches_draws && !executable_->traced) {
-    mark_ = generator_mark(device());
+    mark_ = generator_mark(device(), arguments.generators());
   }
   if ((executable_->watches_draws && executable_->traced && !is_op()) ||
       (peers_ && executable_->records)) {
     ops_.emplace();
   }
+  if (audited_ && executable_->watches_captures) {
+    captures_ = std::make_unique<CaptureWatch>(links_.empty() ? nullptr : entry_.function.get());
+  }
 }
 
-void Frame::check_kernel() {
+void Frame::check_kernel(const Arguments& arguments) {
+  const std::unique_ptr<CaptureWatch> captures = std::move(captures_);
   seeded_.reset();
   const bool drew =
       executable_->watches_draws &&
-      (executable_->traced ? ops_ && ops_->saw_draw() : mark_ != generator_mark(device()));
+      (executable_->traced ? ops_ && ops_->saw_draw()
+                           : mark_ != generator_mark(device(), arguments.generators()));
   if (peers_) {
     links_ = peers_->take_links();
     if (executable_->records) {
@@ -100,6 +107,10 @@ void Frame::check_kernel() {
         "would make replicas differ. Add '; random' to the rule. If another thread drew them, give "
         "that thread a torch.Generator of its own.");
   }
+  if (captures) {
+    captures->check(arguments.generators());
+  }
+  executable_->schedule.note_pass(flags_, audited_);
 }
 
 void Frame::check_writes() {
@@ -147,9 +158,6 @@ void Frame::check_writes() {
     }
     refuse(*culprit);
   }
-  if (executable_->compares) {
-    executable_->schedule.note_pass(flags_, !snapshots_.empty());
-  }
   snapshots_.clear();
 }
 
@@ -168,12 +176,7 @@ void Frame::check_captured(std::span<const Result> results) const {
       ends.push_back(*shards_[i]);
     }
   }
-  if (const at::Tensor leaf = find_captured(ends, entry_.function.get()); leaf.defined()) {
-    throw ContractError(
-        concat("uses a tensor of shape ", to_shape(leaf.sym_sizes()),
-               " that needs a gradient and is not an argument, so each rank would "
-               "get only its own part of that gradient. Pass the tensor as an argument."));
-  }
+  refuse_captured(ends, entry_.function.get());
 }
 
 // The backward of `shard`'s collectives expects one term of a shared result's gradient, and that of

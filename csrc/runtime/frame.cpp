@@ -40,10 +40,11 @@ Executable::Executable(std::shared_ptr<const Program> program, Site site, bool t
   }
   entries = std::move(paths);
   records = std::ranges::any_of(call.tensors, &TensorArgument::derives_gradient);
-  watches_draws = std::ranges::any_of(call.mesh, [](int64_t ranks) { return ranks > 1; }) &&
-                  std::ranges::none_of(this->program->steps(), [](const CallStep& step) {
+  const bool several = std::ranges::any_of(call.mesh, [](int64_t ranks) { return ranks > 1; });
+  watches_draws = several && std::ranges::none_of(this->program->steps(), [](const CallStep& step) {
                     return std::holds_alternative<Reseed>(step);
                   });
+  watches_captures = several && !call.is_op && !traced;
   results_.resize(call.results.size());
 }
 
@@ -136,7 +137,7 @@ at::Device Frame::device() const {
 
 const CallKernel* Frame::run_to_kernel(Arguments& arguments) {
   if (running_ != nullptr) {
-    check_kernel();
+    check_kernel(arguments);
     running_ = nullptr;
   }
   const std::vector<CallStep>& steps = program().steps();
@@ -154,7 +155,7 @@ void Frame::run(const SetInt& step, Arguments& arguments) {
 // Ranks may have been seeded differently, so replicas agree on it.
 void Frame::run(const Reseed& step, Arguments& arguments) {
   constexpr int64_t kSeeds = int64_t{1} << 62;
-  std::vector<at::Generator> generators = arguments.generators();
+  const std::vector<at::Generator>& generators = arguments.generators();
   const auto options = at::TensorOptions(at::kLong);
   seed_ = generators.empty()
               ? at::randint(kSeeds, {1}, options.device(at::kCPU))
@@ -165,16 +166,16 @@ void Frame::run(const Reseed& step, Arguments& arguments) {
   }
   seed_ = seed_.add(step.stream);
   if (!executable_->traced) {
-    seeded_.emplace(seed_.item<int64_t>(), device(), std::move(generators));
+    seeded_.emplace(seed_.item<int64_t>(), device(), generators);
   }
 }
 
-void Frame::run(const CallKernel& step, Arguments& /*arguments*/) {
+void Frame::run(const CallKernel& step, Arguments& arguments) {
   running_ = &step;
   if (step.collective_dims != 0) {
     peers_ = std::make_shared<Peers>(executable_->site->mesh, !is_op(), links_);
   }
-  watch_kernel();
+  watch_kernel(arguments);
 }
 
 }  // namespace dtensor_rules

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "program/program.h"
+#include "runtime/captures.h"
 #include "runtime/peers.h"
 #include "runtime/random.h"
 #include "runtime/watch.h"
@@ -36,7 +37,8 @@ class Executable {
   bool records = false;                  // some operand's gradient follows from the program
   bool watches_draws = false;
   bool compares = false;  // a write through a pointer could be lost
-  CompareSchedule schedule;
+  bool watches_captures = false;
+  AuditSchedule schedule;
 
  private:
   struct KnownResult {
@@ -53,7 +55,7 @@ class Executable {
 class Arguments {
  public:
   virtual void set(const SetInt& step) = 0;
-  virtual std::vector<at::Generator> generators() = 0;
+  [[nodiscard]] virtual const std::vector<at::Generator>& generators() const = 0;
 
  protected:
   ~Arguments() = default;
@@ -114,8 +116,8 @@ class Frame {
 
   // The contract of a kernel: contract.cpp.
   void refuse_overlap(size_t written) const;
-  void watch_kernel();
-  void check_kernel();
+  void watch_kernel(const Arguments& arguments);
+  void check_kernel(const Arguments& arguments);
   void check_writes();
   void check_captured(std::span<const Result> results) const;
   void settle_shared_gradients(const CallKernel& step);
@@ -126,6 +128,7 @@ class Frame {
   void write_back(size_t operand, bool returned);
   void adopt_shape(size_t operand, std::span<const Result> results);
   [[nodiscard]] std::optional<size_t> operand_holding(const at::Tensor& tensor);
+  [[nodiscard]] bool ranks_may_diverge() const;
   [[nodiscard]] std::vector<int64_t> dim_order(const Result& result, const at::Tensor& local) const;
   [[nodiscard]] at::Tensor wrap_result(const Result& result, std::optional<size_t> holder);
 
@@ -145,7 +148,9 @@ class Frame {
   std::shared_ptr<Peers> peers_;
   at::Tensor seed_;
   std::optional<SeededScope> seeded_;
-  GeneratorMark mark_{};
+  uint64_t mark_ = 0;
+  bool audited_ = false;
+  std::unique_ptr<CaptureWatch> captures_;
   std::optional<OpWatch> ops_;
   std::vector<std::pair<size_t, Snapshot>> snapshots_;
   std::unordered_multimap<const void*, size_t> by_storage_;

@@ -219,24 +219,28 @@ std::optional<size_t> Frame::operand_holding(const at::Tensor& tensor) {
   return found;
 }
 
+// Whether the kernel can tell the ranks apart, or route by an integer tensor, and so may take
+// another branch on an idle rank.
+bool Frame::ranks_may_diverge() const {
+  const auto routes = [](const Sharded& operand) { return !is_differentiable(operand.local); };
+  return program().divided() &&
+         (program().tells_ranks_apart() || (!is_op() && std::ranges::any_of(operands_, routes)));
+}
+
 // The order of a result's dims in memory. All ranks must find the same, and none sees another's.
 //
-// A kernel's order does not count if it can tell the ranks apart, as an idle one may return zeros.
+// A kernel's order does not count if ranks may diverge, as an idle one may return zeros.
 // Otherwise an op's strides follow from its arguments' sizes. A function may pick them by values,
 // so its order counts only if an operand has that too. Where a dim has size 1 on some ranks alone,
 // their strides do not show its place, so an operand's global strides decide.
 std::vector<int64_t> Frame::dim_order(const Result& result, const at::Tensor& local) const {
   const bool contiguous = local.is_contiguous_or_false();
   const bool alike = !program().divided() || executable_->shards_are_alike(result.element);
-  if ((alike && contiguous) || (program().divided() && program().tells_ranks_apart())) {
+  if ((alike && contiguous) || ranks_may_diverge()) {
     return {};
   }
   if (alike && (is_op() || !program().divided())) {
     return order_by(local.sym_strides());
-  }
-  const auto routes = [](const Sharded& operand) { return !is_differentiable(operand.local); };
-  if (!is_op() && std::ranges::any_of(operands_, routes)) {
-    return {};
   }
   const Plan& plan = program().plan();
   const Layout layout =
@@ -293,7 +297,10 @@ at::Tensor Frame::wrap_result(const Result& result, std::optional<size_t> holder
   check_late_use(local, path->path().redistribution().place.layout);
   if (operand != nullptr && !scratch && !operand->entry.moves() && !before_[*holder].reshaped) {
     const std::shared_ptr<BoundPath>& entry = (*executable_->entries)[*holder];
-    if (can_be_view(*entry, *path)) {
+    // An idle rank may hand back all of an operand where the others return a new tensor.
+    const bool passed_on = !is_op() && ranks_may_diverge() &&
+                           example(local.sym_numel()) == example(shards_[*holder]->sym_numel());
+    if (!passed_on && can_be_view(*entry, *path)) {
       return wrap_view(operands_[*holder], entry, local, path, links_,
                        !is_op() && c10::GradMode::is_enabled());
     }

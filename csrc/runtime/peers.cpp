@@ -2,8 +2,6 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/stack.h>
-#include <c10/core/AutogradState.h>
-#include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -62,11 +60,7 @@ at::Tensor untracked(const at::Tensor& tensor, const Send& send) {
 bool Peers::records(const at::Tensor& tensor, int mesh_dim) {
   const uint32_t bit = 1U << mesh_dim;
   used |= bit;
-  // Only the forward of an autograd.Function and inference mode switch forward-mode AD off.
-  if (!c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
-      !c10::InferenceMode::is_enabled()) {
-    used_in_function |= bit;
-  }
+  used_in_function |= runs_function_forward() ? bit : 0;
   const bool enabled = differentiable_ && c10::GradMode::is_enabled();
   if ((assumed_whole & bit) != 0 && enabled && tensor.requires_grad() && is_recomputing()) {
     throw ShardingError(

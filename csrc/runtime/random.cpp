@@ -18,17 +18,29 @@ uint64_t scramble(uint64_t bits) {
   return bits ^ (bits >> 31U);
 }
 
-}  // namespace
-
-GeneratorMark generator_mark(at::Device device) {
-  auto* cpu = at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>();
+uint64_t mark_of(const at::Generator& generator) {
+  if (!generator.device().is_cpu()) {
+    return generator.device().is_cuda() && !host->captures_cuda_graph() ? generator.get_offset()
+                                                                        : 0;
+  }
+  auto* cpu = generator.get<at::CPUGeneratorImpl>();
   const at::mt19937_data_pod state = cpu->engine().data();
   // A normal draw makes two numbers, and keeps one for the next.
   const uint64_t kept =
       (cpu->next_float_normal_sample() ? 1 : 0) + (cpu->next_double_normal_sample() ? 2 : 0);
-  GeneratorMark mark{uint64_t{state.next_} * 4 + kept, state.state_[0], state.seed_, 0};
-  if (device.is_cuda() && !host->captures_cuda_graph()) {
-    mark[3] = at::globalContext().defaultGenerator(device).get_offset();
+  return scramble(state.seed_) + (uint64_t{state.state_[0]} << 32U) + uint64_t{state.next_} * 4 +
+         kept;
+}
+
+}  // namespace
+
+uint64_t generator_mark(at::Device device, const std::vector<at::Generator>& generators) {
+  uint64_t mark = mark_of(at::detail::getDefaultCPUGenerator());
+  if (device.is_cuda()) {
+    mark = scramble(mark) + mark_of(at::globalContext().defaultGenerator(device));
+  }
+  for (const at::Generator& generator : generators) {
+    mark = scramble(mark) + mark_of(generator);
   }
   return mark;
 }

@@ -4,16 +4,15 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
-#include <array>
 #include <cstdint>
 #include <utility>
 #include <vector>
 
 namespace dtensor_rules {
 
-// Changes whenever the default generator of the CPU or of `device` is drawn from. It calls no op.
-using GeneratorMark = std::array<uint64_t, 4>;
-GeneratorMark generator_mark(at::Device device);
+// Changes whenever one of `generators`, or the default one of the CPU or of `device`, is drawn
+// from. It calls no op.
+uint64_t generator_mark(at::Device device, const std::vector<at::Generator>& generators = {});
 
 // While it lives, `generators` and the default ones of the CPU and of `device` follow from `seed`.
 class SeededScope {

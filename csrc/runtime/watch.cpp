@@ -4,7 +4,6 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/flat_hash_map.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <string_view>
 
@@ -63,9 +62,9 @@ std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& record) {
 
 }  // namespace
 
-void CompareSchedule::note_pass(uint64_t flags, bool compared) {
+void AuditSchedule::note_pass(uint64_t flags, bool audited) {
   ++passed_;
-  if (compared) {
+  if (audited) {
     if (flags_.size() == kMaxFlagValues) {
       flags_.clear();
     }
@@ -115,35 +114,6 @@ bool OpWatch::saw_draw() const {
 
 bool OpWatch::saw_communication() const {
   return messages != messages_;
-}
-
-at::Tensor find_captured(const std::vector<at::Tensor>& tensors,
-                         const torch::autograd::Node* entry) {
-  c10::SmallVector<const torch::autograd::Node*, 16> stack;
-  ska::flat_hash_set<const torch::autograd::Node*> seen;
-  size_t forks = 0;  // revisiting a few nodes costs less than the set
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.requires_grad() && !tensor.grad_fn()) {
-      return tensor;
-    }
-    stack.push_back(tensor.grad_fn().get());
-  }
-  while (!stack.empty()) {
-    const torch::autograd::Node* node = stack.pop_back_val();
-    if (node == nullptr || node == entry ||
-        (node->num_outputs() > 1 && ++forks > 32 && !seen.insert(node).second)) {
-      continue;
-    }
-    if (node->num_outputs() == 0) {
-      if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node)) {
-        return leaf->variable;
-      }
-    }
-    for (const torch::autograd::Edge& edge : node->next_edges()) {
-      stack.push_back(edge.function.get());
-    }
-  }
-  return {};
 }
 
 std::vector<uint32_t> beside_functions(const at::Tensor& tensor,

@@ -10,13 +10,14 @@
 
 namespace dtensor_rules {
 
-// Says which calls compare contents: the 1st, 2nd, 4th and so on, and the first with new flags.
-class CompareSchedule {
+// Says which calls get the costly checks: the 1st, 2nd, 4th and so on, and the first with new
+// flags.
+class AuditSchedule {
  public:
   [[nodiscard]] bool is_due(uint64_t flags) const {
     return (passed_ & (passed_ + 1)) == 0 || !flags_.contains(flags);
   }
-  void note_pass(uint64_t flags, bool compared);
+  void note_pass(uint64_t flags, bool audited);
 
  private:
   uint64_t passed_ = 0;
@@ -56,10 +57,6 @@ class OpWatch {
   int64_t draws_;
   int64_t messages_;
 };
-
-// A leaf that the gradients of `tensors` reach without passing through `entry`; else undefined.
-at::Tensor find_captured(const std::vector<at::Tensor>& tensors,
-                         const torch::autograd::Node* entry);
 
 // The inputs of `entry` that the gradient of `tensor` reaches past no autograd.Function. There are
 // none unless some of it does go to one.

@@ -25,6 +25,12 @@ def _free(size: Any) -> set[Any]:
     return set() if isinstance(size, int) else set(size.node.expr.free_symbols)
 
 
+def pin_alike(global_shape: Iterable[Any], local_shape: Iterable[Any]) -> None:
+    """Fixes a shard's size where the global one is fixed. AOTAutograd would do so only after it has
+    counted a result's open sizes, and then takes the wrong outputs for that result's parts."""
+    pinned([own for size, own in zip(global_shape, local_shape, strict=True) if not _free(size)])
+
+
 def pin_all_but(sizes: Iterable[Any], kept: Iterable[Any]) -> None:
     """Fixes each size that depends on more than the `kept` sizes do."""
     open_symbols = set().union(*map(_free, kept))

@@ -152,7 +152,8 @@ def _forward(
     with autograd.recording_inside_an_op(), torch.set_grad_enabled(kernel.records):
         tensors = [tensor.detach() for tensor in tensors]
         writes = _Writes(tensors, kernel.compares and due)
-        outputs = kernel.outputs(tensors, seed)
+        run = functools.partial(kernel.outputs, tensors, seed)
+        outputs = _C.call_audited(kernel.name, run) if due else run()
     if written := writes.found():
         name = kernel.labels[written[0]]
         raise ShardingError(
@@ -317,8 +318,8 @@ def execute(
             )
         assert callee.collective is not None
         shares = symbols.pinned(planned.shares())
-        shard = ShardContext(callee.name, shares, _C.Peers(planned.mesh))
-        function = functools.partial(callee.collective, shard)
+        context = ShardContext(callee.name, shares, _C.Peers(planned.mesh))
+        function = functools.partial(callee.collective, context)
     invocation = callee.calls.start(planned.prepared, tuple(args), dict(kwargs))
     invocation.run_to_kernel()
     arguments = invocation.arguments()
@@ -328,6 +329,8 @@ def execute(
     shards = list({id(tensor): tensor for tensor in found}.values())
     constants = symbols.pinned(_operands.replace(positions, [None] * len(found), *arguments))
     local_args, local_kwargs = constants
+    for whole, shard in zip(planned.tensors(args, kwargs), found, strict=True):
+        symbols.pin_alike(whole.shape, shard.shape)
     device = shards[0].device.type
     enabled = torch.is_autocast_enabled(device)
     autocast = (device, torch.get_autocast_dtype(device)) if enabled else None

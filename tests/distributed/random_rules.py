@@ -1,5 +1,6 @@
 """Random rules, each with a kernel that obeys it and is sensitive to every way of breaking it."""
 
+import copy
 import math
 import random
 from dataclasses import dataclass, field
@@ -28,6 +29,20 @@ def _weights(count, like):
     return torch.arange(1, count + 1, dtype=like.dtype, device=like.device) / count
 
 
+class OwnSum(torch.autograd.Function):
+    """An all-reduce with a backward pass of its own, which expects a `term` or the `whole`."""
+
+    @staticmethod
+    def forward(ctx, values, shard, factor, expects):
+        ctx.reduce = lambda tensor: shard.all_reduce(tensor, factor)
+        ctx.expects = expects
+        return ctx.reduce(values)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.reduce(grad) if ctx.expects == "term" else grad, None, None, None
+
+
 class Case:
     """Its `kernel` is a product of its operands, reduced."""
 
@@ -48,9 +63,10 @@ class Case:
         if pick.random() < 0.4:
             members = pick.sample(list(self.operands), pick.randint(1, len(self.operands)))
             self.linear = [members] if pick.random() < 0.5 else [[name] for name in members]
-        self.offset = self._maybe(named, 0.35)
-        self.sized = self._maybe(named, 0.25)
-        self.collective = self._maybe(named, 0.15)
+        self.zipped = pick.random() < 0.15
+        self.offset = self._maybe(named, 0 if self.zipped else 0.4)
+        self.sized = self._maybe(named, 0 if self.zipped else 0.3)
+        self.collective = self._maybe(named, 0 if self.zipped else 0.25)
         self.results = [self._result() for _ in range(pick.choice((1, 1, 2)))]
         self.bias = self.out = None
         if len(self.results) == 1 and self.results[0].combine == "sum" and pick.random() < 0.6:
@@ -70,6 +86,27 @@ class Case:
         if self.extra == "view" and self.access == "scratch":
             self.extra = ""
         self.noise = None  # stands in for the draws
+        # `a` stays a DTensor, and nothing writes to a plain tensor.
+        others = [name for name in self.tensors if name not in ("a", "out")]
+        self.plain = self._maybe(others, 0.3) if others and not self.twins else None
+        self.backward = self._maybe(("term", "whole"), 0.6) if self.collective else None
+        if self.backward:  # its collectives are its own, so no rank may skip them
+            self.first_used = 0
+        # With the whole gradient, each rank would count what joins a result after the reduction.
+        if self.backward == "whole" and (self.bias or self.extra == "view"):
+            self.backward = "term"
+        # The problems of a call. Under zip they differ in their sizes, and `b` may serve them all.
+        self.shares_b = (
+            self.zipped and "b" in self.operands and not self.twins and pick.random() < 0.4
+        )
+        fixed = {*self.operands["b"].parts} & {*self.sizes} if self.shares_b else ()
+        self.elements = [self]
+        for _ in range(pick.randint(0, 2) if self.zipped else 0):
+            self.elements.append(other := copy.copy(self))
+            other.sizes = {
+                factor: pick.choice(SIZES) or size or 1 for factor, size in self.sizes.items()
+            }
+            other.sizes |= {factor: self.sizes[factor] for factor in fixed}
 
     def _maybe(self, options, chance):
         return self.random.choice(options) if self.random.random() < chance else None
@@ -160,6 +197,9 @@ class Case:
             f"whole {self.whole}": self.whole,
             f"{self.access} a": self.access,
             "random": self.extra == "random",
+            f"plain {self.plain}": self.plain,
+            f"backward {self.backward}": self.backward,
+            "zip": self.zipped,
         }
         return "; ".join([text, *(clause for clause, used in clauses.items() if used)])
 
@@ -190,6 +230,11 @@ class Case:
         index = tuple(slice(None) if factor in parts else None for factor in self.factors)
         return tensor.permute(order)[index] if linear else tensor.permute(order)[index].cos() + 2
 
+    def _all_reduce(self, shard, values, expects):
+        if self.backward:
+            return OwnSum.apply(values, shard, self.collective, expects)
+        return shard.all_reduce(values, self.collective)
+
     def _spell_out(self, values, pattern, shard):
         """Reduces over the factors that `pattern` lacks, and gives the rest its dims."""
         kept = [factor for factor in self.factors if factor in pattern.parts]
@@ -198,7 +243,7 @@ class Case:
             reduce = {"mean": torch.mean, "max": torch.amax, "min": torch.amin}
             values = reduce.get(pattern.combine, torch.sum)(values, lacking)
         if shard is not None and self.collective not in kept:
-            values = shard.all_reduce(values, self.collective)
+            values = self._all_reduce(shard, values, self.backward)
         values = values.permute([kept.index(part) for part in pattern.parts if part in kept])
         for i, part in enumerate(pattern.parts):
             if isinstance(part, int):
@@ -213,7 +258,21 @@ class Case:
             return torch.cat([result, result], -1)[..., result.shape[-1] :]
         return result
 
-    def kernel(self, a, b, c, bias, out, groups, start, ints, flag, shard=None):
+    def kernel(self, a, b, c, bias, out, groups, start, ints, flag):
+        if not self.zipped:
+            return self._compute(a, b, c, bias, out, groups, start, ints, flag)
+        b = [b] * len(a) if self.shares_b else b
+        columns = [[] for _ in range(len(self.results) + bool(self.extra))]
+        for i, element in enumerate(self.elements):
+            tensors = [given[i] if given else None for given in (a, b, c, bias, out)]
+            results = element._compute(*tensors, groups, start, ints, flag)
+            for column, result in zip(
+                columns, results if len(columns) > 1 else [results], strict=True
+            ):
+                column.append(result)
+        return columns[0] if len(columns) == 1 else tuple(columns)
+
+    def _compute(self, a, b, c, bias, out, groups, start, ints, flag, shard=None):
         if self.in_list:
             groups, start = ints[0], ints[2]
         given = {"a": a.clone() if self.access == "scratch" else a, "b": b, "c": c}
@@ -243,7 +302,7 @@ class Case:
             values = values.new_zeros(values.shape) if idle else values
         if self.collective:
             total = values.sum(self.factors.index(self.collective), keepdim=True)
-            values = values + (total if shard is None else shard.all_reduce(total, self.collective))
+            values = values + (total if shard is None else self._all_reduce(shard, total, "term"))
         results = [self._lay_out(self._spell_out(values, p, shard)) for p in self.results]
         if bias is not None:
             results[0] = results[0] + bias
@@ -254,4 +313,4 @@ class Case:
         return results[0] if len(results) == 1 else tuple(results)
 
     def collective_kernel(self, shard, *args):
-        return self.kernel(*args[:9], shard=shard)
+        return self._compute(*args[:9], shard=shard)

@@ -1,5 +1,7 @@
 """Rules under torch.compile: the whole notation, dynamic shapes, and Inductor's disk cache."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.utils.checkpoint import checkpoint
 
 import dtensor_rules as dr
 from tests.distributed.pointers import Scale, copy_by_pointer
@@ -306,6 +309,40 @@ def test_one_op_follows_a_shape_argument_that_changes(mesh):
     for rows in (6, 8, 7):
         x = randn(rows, 4)
         assert_same(compiled(spread(x, mesh, Shard(0))), x)
+
+
+def test_one_op_takes_a_size_of_its_own_operand(mesh):
+    scale = dr.wrap(lambda x, n: x / n, "x[m _] -> [m _]", fake=lambda x, n: x * 1)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: scale(x, x.shape[1]), backend="aot_eager", dynamic=True)
+    for rows in (6, 8, 10):
+        x = randn(rows, rows + 1)
+        assert_same(compiled(spread(x, mesh, Shard(0))), x / (rows + 1))
+
+
+@pytest.mark.parametrize("form", ["eager", "checkpointed", "compiled"])
+def test_compiled_autograd(mesh, form):
+    def kernel(x, w, first):
+        """Only the first two rows count, so the second rank is idle."""
+        rows = torch.arange(len(x), device=x.device)[:, None] + first
+        total = ((x @ w).sin() * (rows < 2)).sum(0) if first < 2 else w.new_zeros(w.shape[1])
+        return total, total * 2
+
+    rule = "x[m _], w[_ _] -> sum[_], sum[_]; first += offset(m)"
+    step = wrapped = dr.wrap(kernel, rule)
+    torch.compiler.reset()
+    if form == "checkpointed":
+        step = functools.partial(checkpoint, wrapped, use_reentrant=False)
+    elif form == "compiled":
+        step = torch.compile(lambda *args: wrapped(*args), backend="aot_eager", fullgraph=True)
+    for seed in range(3):
+        wholes = randn(8, 3, seed=seed).requires_grad_(), randn(3, 4, seed=seed).requires_grad_()
+        shards = [spread(t, mesh, Shard(0), grad=True) for t in wholes]
+        upstream = randn(4, seed=seed)
+        torch.autograd.backward(kernel(*wholes, 0), [upstream] * 2)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            torch.autograd.backward(step(*shards, 0), [spread(upstream, mesh, R)] * 2)
+        assert_same([t.grad for t in shards], [t.grad for t in wholes])
 
 
 def test_a_wrong_fake_is_refused(mesh):

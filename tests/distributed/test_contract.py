@@ -17,7 +17,14 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import dtensor_rules as dr
 from tests.distributed.pointers import copy_by_pointer
-from tests.distributed.support import Kernel, assert_same, collectives, randn, spread
+from tests.distributed.support import (
+    Kernel,
+    assert_same,
+    assert_same_on_all_ranks,
+    collectives,
+    randn,
+    spread,
+)
 
 pytestmark = pytest.mark.distributed(world_size=2)
 R, S0, S1 = Replicate(), Shard(0), Shard(1)
@@ -184,6 +191,96 @@ def test_a_draw_without_random_is_refused_whenever_it_happens(mesh, form):
     drop.train()
     with pytest.raises(dr.ShardingError, match=r"drew random numbers.*; random"):
         wrapped(spread(x, mesh, S0))
+
+
+def test_a_parameter_that_only_a_reentrant_checkpoint_uses_is_refused(mesh):
+    weight = randn(3, 3, device=mesh.device_type).requires_grad_()
+    x = spread(randn(8, 3), mesh, S0, grad=True)
+    for use in (lambda: weight, lambda: weight.t(), lambda: torch.cat([weight])):
+        wrapped = dr.wrap(
+            lambda x, use=use: checkpoint(lambda x: x @ use(), x, use_reentrant=True),
+            "x[m _] -> [m _]",
+        )
+        for _ in range(3):
+            with pytest.raises(dr.ShardingError, match=r"shape \(3, 3\) that needs a gradient"):
+                wrapped(x)
+
+
+def test_a_function_may_read_arguments_constants_and_leaves_of_its_own(mesh):
+    gain = randn(3, device=mesh.device_type).requires_grad_()
+
+    class Early(torch.autograd.Function):
+        """Computes its gradient in forward, as chunked losses do."""
+
+        @staticmethod
+        def forward(ctx, x):
+            with torch.enable_grad():
+                leaf = x.detach().requires_grad_()
+                out = leaf[:, :3].sin() * gain.detach()
+            ctx.save_for_backward(*torch.autograd.grad(out, leaf, torch.ones_like(out)))
+            return out.detach() + 0 * leaf
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0]
+
+    def kernel(x, w):
+        return checkpoint(lambda x, w: Early.apply(x @ w.t()), x * 2, w, use_reentrant=True)
+
+    wholes = randn(8, 3).requires_grad_(), randn(3, 3).requires_grad_()
+    shards = spread(wholes[0], mesh, S0, grad=True), spread(wholes[1], mesh, R, grad=True)
+    dr.wrap(kernel, "x[m _], w[_ _] -> [m _]")(*shards).sum().backward()
+    gain = gain.cpu()
+    kernel(*wholes).sum().backward()
+    assert_same([t.grad for t in shards], [t.grad for t in wholes])
+
+
+def add_noise(x, generator):
+    return x + torch.rand(x.shape, generator=generator, device=x.device)
+
+
+def test_a_draw_from_an_argument_is_refused_whenever_it_happens(mesh):
+    wrapped = dr.wrap(lambda x, g, p: add_noise(x, g) if p else x * 1, "x[m] -> [m]")
+    x, generator = spread(randn(8), mesh, S0), torch.Generator(mesh.device_type)
+    for _ in range(4):
+        assert_same(wrapped(x, generator, 0.0), randn(8))
+    with pytest.raises(dr.ShardingError, match=r"drew random numbers.*; random"):
+        wrapped(x, generator, 0.5)
+
+
+@pytest.mark.parametrize("clause", ["", "; random"])
+@pytest.mark.parametrize("form", [*FORMS, "fake"])
+def test_a_draw_from_a_captured_generator_is_refused(mesh, form, clause):
+    kept = torch.Generator(mesh.device_type)
+    fake = torch.empty_like if form == "fake" else None
+    wrapped = dr.wrap(lambda x: add_noise(x, kept), "x[m] -> [m]" + clause, fake=fake)
+    with pytest.raises(dr.ShardingError, match=r"drew random numbers.*; random"):
+        in_form(wrapped, form)(spread(randn(8), mesh, S0))
+
+
+def test_a_generator_that_the_function_makes_gives_fixed_numbers(mesh):
+    def kernel(x):
+        return x + add_noise(x[0] * 0, torch.Generator(x.device).manual_seed(3))
+
+    x = randn(8, 3, device=mesh.device_type)
+    wrapped = dr.wrap(kernel, "x[m _] -> [m _]")
+    for _ in range(3):
+        assert_same(wrapped(spread(x, mesh, S0)), kernel(x))
+
+
+@pytest.mark.parametrize("form", ["eager", "fullgraph"])
+@pytest.mark.parametrize("same", [lambda x: x, lambda x: x.view_as(x)], ids=["itself", "view"])
+def test_an_idle_rank_that_returns_its_argument_shares_no_memory(mesh, form, same):
+    def kernel(x, start):
+        rows = torch.arange(len(x), device=x.device)[:, None] + start
+        return same(x) if start >= 2 else x + (rows < 2)
+
+    wrapped = in_form(dr.wrap(kernel, "x[m n] -> [m n]; start += offset(m)"), form)
+    x = randn(3, 4)
+    dx = spread(x, mesh, S1).t()
+    out = wrapped(dx, 0).mul_(2)
+    assert_same([out, dx], [kernel(x.t(), 0) * 2, x.t()])
+    assert_same_on_all_ranks(out.stride())
 
 
 def test_an_untagged_op_that_draws_is_refused(mesh):

@@ -8,6 +8,7 @@ import functools
 import math
 import os
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,8 +39,7 @@ MESHES = {
 }[RANKS]
 # Compiling a case takes as long as running fifty.
 COMPILED_EVERY = int(os.environ.get("DIFFERENTIAL_COMPILED_EVERY", "20"))
-ARGUMENTS = "Tensor? b, Tensor? c, Tensor? bias, Tensor(o!)? out, "
-ARGUMENTS += "int groups, int start, int[] ints, bool flag"
+NUMBERS = "int groups, int start, int[] ints, bool flag"
 GRAD_MODES = (torch.enable_grad, torch.enable_grad, torch.no_grad, torch.inference_mode)
 TENSORS = ("a", "b", "c", "bias", "out")
 
@@ -90,44 +90,58 @@ def gathered(tensor):
 
 
 @functools.cache
-def op_for(results, writes_a):
-    first = "Tensor(a!) a" if writes_a else "Tensor a"
-    schema = f"f({first}, {ARGUMENTS}) -> ({', '.join(['Tensor'] * results)})"
+def op_for(results, writes_a, zipped, shares_b):
+    needed, optional = ("[]", "[]") if zipped else ("", "?")
+    tensors = [f"Tensor{'(a!)' if writes_a else ''}{needed} a"]
+    tensors += ["Tensor b" if shares_b else f"Tensor{optional} b"]
+    tensors += [f"Tensor{optional} {name}" for name in ("c", "bias")]
+    tensors += [f"Tensor(o!){optional} out"]
+    schema = f"f({', '.join(tensors)}, {NUMBERS}) -> ({', '.join(['Tensor' + needed] * results)})"
     op = Kernel(schema, None, fake=lambda *args: op.function(*args))
     return op
 
 
 class Check:
+    """Tensors go by their argument's name and their place in its list, which is 0 without zip."""
+
     def __init__(self, seed, meshes):
         self.seed = seed
         self.case = case = Case(seed)
         self.pick = pick = case.random
         self.mesh = mesh = pick.choice(meshes)
-        self.wholes = {
-            name: randn(*case.shape(pattern), seed=seed + i, device=mesh.device_type)
-            for i, (name, pattern) in enumerate(case.tensors.items())
-        }
         self.twin = list(case.operands)[-1] if case.twins else None
-        self.wholes.pop(self.twin, None)
+        self.wholes = {
+            (name, i): randn(
+                *element.shape(pattern), seed=seed + j + 7 * i, device=mesh.device_type
+            )
+            for i, element in enumerate(case.elements)
+            for j, (name, pattern) in enumerate(case.tensors.items())
+            if name != self.twin and not (name == "b" and case.shares_b and i > 0)
+        }
         self.placements = {
-            n: random_placements(pick, t.shape, mesh) for n, t in self.wholes.items()
+            key: [Replicate()] * mesh.ndim
+            if key[0] == case.plain
+            else random_placements(pick, t.shape, mesh)
+            for key, t in self.wholes.items()
         }
         self.collective = case.collective_kernel if case.collective else None
         self.compiled = seed % COMPILED_EVERY == COMPILED_EVERY - 1
+        # What a step returns for each element: the results, the extra one, and `out` afterwards.
+        self.width = len(case.results) + bool(case.extra) + bool(case.out)
         self.strides = []
         self.draws = set()
 
     def __str__(self):
-        case = self.case
+        sizes = [element.sizes for element in self.case.elements]
         where = f"on {self.mesh.shape}: {self.placements}"
-        return f"seed {self.seed}: {case.rule} with {case.sizes} {where}"
+        return f"seed {self.seed}: {self.case.rule} with {sizes} {where}"
 
     def run(self, function, tensors, needs_grad, flag, mode):
-        """The results, `out` afterwards, and the gradients."""
+        """What the step returns, and then the gradients."""
         with torch.enable_grad():
-            leaves = [tensors[name].requires_grad_() for name in needs_grad]
+            leaves = [tensors[key].requires_grad_() for key in needs_grad]
         with mode():
-            results = function(*map(tensors.get, TENSORS), flag)
+            results = function(flag, *tensors.values())
         if not leaves or mode is not torch.enable_grad:
             return results
         ends = [i for i in range(len(results)) if not self.is_noise(i)]
@@ -148,33 +162,41 @@ class Check:
         return results + list(torch.autograd.grad(outputs, leaves, seeds))
 
     def is_noise(self, index):
-        return self.case.extra == "random" and index == len(self.case.results)
+        return self.case.extra == "random" and index % self.width == len(self.case.results)
 
     def step(self, kernel, copies):
         """`copies` are those that it must not write to, as leaves or for a second pass."""
+        case, keys = self.case, list(self.wholes)
+        copied = ("out", "a" if case.access == "scratch" else "out") if copies else ()
 
-        def step(a, b, c, bias, out, flag):
-            a = a.clone() if copies and self.case.access == "scratch" else a
-            out = out.clone() if copies and out is not None else out
-            b, c = (a if self.twin == "b" else b), (a if self.twin == "c" else c)
-            results = as_list(kernel(a, b, c, bias, out, *self.case.numbers, flag))
+        def step(flag, *tensors):
+            lists = {name: [] for name in TENSORS}
+            for (name, _), tensor in zip(keys, tensors, strict=True):
+                lists[name].append(tensor.clone() if name in copied else tensor)
+            if self.twin:
+                lists[self.twin] = lists["a"]
+            args = [t if case.zipped else t[0] if t else None for t in lists.values()]
+            args[1] = args[1][0] if case.shares_b else args[1]
+            columns = as_list(kernel(*args, *case.numbers, flag))
+            columns = columns if case.zipped else [[result] for result in columns]
             # A compiled graph needs a gradient for each DTensor that it returns with a history.
-            if self.compiled and self.case.extra == "random":
-                results[-1] = results[-1].detach()
-            return results if out is None else [*results, out]
+            if self.compiled and case.extra == "random":
+                columns[-1] = [noise.detach() for noise in columns[-1]]
+            columns += [lists["out"]] if case.out else []
+            return [tensor for row in zip(*columns, strict=True) for tensor in row]
 
         return step
 
+    def make_tensor(self, key):
+        if key[0] == self.case.plain:
+            return self.wholes[key].clone()
+        order = self.pick.choice(("dense", "dense", "dense", "transposed", "sliced"))
+        return in_memory(spread(self.wholes[key], self.mesh, *self.placements[key]), order)
+
     def call(self, kernel, needs_grad, mode, form):
-        case, pick, flag = self.case, self.pick, self.pick.random() < 0.5
-        orders = ("dense", "dense", "dense", "transposed", "sliced")
+        case, flag = self.case, self.pick.random() < 0.5
         with torch.inference_mode(mode is torch.inference_mode and not needs_grad):
-            tensors = {
-                name: in_memory(
-                    spread(whole, self.mesh, *self.placements[name]), pick.choice(orders)
-                )
-                for name, whole in self.wholes.items()
-            }
+            tensors = {key: self.make_tensor(key) for key in self.wholes}
         copies = bool(needs_grad)
         step = self.step(kernel, copies)
         if form == "checkpointed" and needs_grad:
@@ -185,25 +207,33 @@ class Check:
             whole_graph = not (case.collective and case.extra == "random")
             step = torch.compile(step, backend="aot_eager", fullgraph=whole_graph, dynamic=False)
         found = self.run(step, tensors, needs_grad, flag, mode)
+        for i, key in enumerate(needs_grad, self.width * len(case.elements)):
+            if key[0] == case.plain and i < len(found):
+                assert type(found[i]) is torch.Tensor
+                whole = found[i].clone(memory_format=torch.contiguous_format)
+                found[i] = spread(whole, self.mesh, *self.placements[key])
 
-        if case.extra == "random":
+        for i, element in enumerate(case.elements if case.extra == "random" else ()):
             with torch.no_grad():
-                case.noise = gathered(found[len(case.results)])
-            self.check_draws(case.noise)
-        wholes = {name: whole.clone() for name, whole in self.wholes.items()}
+                element.noise = gathered(found[i * self.width + len(case.results)])
+            self.check_draws(element.noise)
+        wholes = {key: whole.clone() for key, whole in self.wholes.items()}
         expected = self.run(self.step(case.kernel, copies), wholes, needs_grad, flag, mode)
-        case.noise = None
+        for element in case.elements:
+            element.noise = None
         # DTensor takes seconds to plan a gather of strided shards on a larger mesh.
         assert_same(found, expected, gather=self.mesh.ndim == 1 and self.seed % 4 == 0)
-        if "out" in tensors and not copies:
-            assert list(tensors["out"].placements) == self.placements["out"]
-        if case.access != "scratch" and self.seed % 4 == 1:
-            assert_same(tensors["a"], self.wholes["a"], gather=False)
+        for key, tensor in tensors.items():
+            if key[0] == "out" and not copies:
+                assert list(tensor.placements) == self.placements[key]
+            if key[0] == "a" and case.access != "scratch" and self.seed % 4 == 1:
+                assert_same(tensor, self.wholes[key], gather=False)
         for tensor in found:
             assert_true_strides(tensor)
             self.strides.append((tensor.stride(), tensor.placements, tensor.requires_grad))
         if case.like and not (copies and case.access == "scratch"):
-            self.check_like(found)
+            for i in range(len(case.elements)):
+                self.check_like(found[i * self.width :], i)
 
     def check_draws(self, noise):
         """No shard or call repeats another's numbers. The values show that replicas agree."""
@@ -211,10 +241,11 @@ class Check:
         assert len(numbers) == noise.numel() and not numbers & self.draws
         self.draws |= numbers
 
-    def check_like(self, results):
+    def check_like(self, results, element):
         case = self.case
         model = case.operands[case.like]
-        placements = self.placements.get(case.like, self.placements["a"])
+        name = "a" if case.like == self.twin else case.like
+        placements = self.placements[name, 0 if name == "b" and case.shares_b else element]
         for result, pattern in zip(results, case.results, strict=False):
             for i, (arrived, ended) in enumerate(zip(placements, result.placements, strict=True)):
                 # Over a single rank, a strided shard is another spelling of the plain one.
@@ -225,31 +256,43 @@ class Check:
                 if plain and dim in pattern.dims and len(dim) == 1 and dim[0] in case.sizes:
                     assert dim[0] in model.broadcast or ended == Shard(pattern.dims.index(dim))
 
-    def all(self):
+    def check_op(self):
+        """Returns whether it has compiled the op."""
         case, pick = self.case, self.pick
-        op = op_for(len(case.results) + bool(case.extra), bool(case.access))
+        op = op_for(
+            len(case.results) + bool(case.extra), bool(case.access), case.zipped, case.shares_b
+        )
         op.function = case.kernel
         op.calls.clear()
         dr.register(op.op, case.rule, collective=self.collective)
-        # An op may not return a view of an argument under compile, unless its schema says so.
-        compiled = self.compiled and case.extra != "view" and pick.random() < 0.4
+        # Under compile, an op may not return a view of an argument unless its schema says so, nor
+        # a list if it may write.
+        compiled = (
+            self.compiled and case.extra != "view" and not case.zipped and pick.random() < 0.4
+        )
         for form in ("eager", "compiled" if compiled else "eager"):
             self.call(op.op, [], pick.choice(GRAD_MODES), form)
-        for shape, name in zip(next(iter(op.calls), ()), TENSORS, strict=False):
-            assert shape is None or (0 in shape) == (0 in case.shape(case.tensors[name]))
+        for shapes, name in zip(next(iter(op.calls), ()), TENSORS, strict=False):
+            shapes = shapes if isinstance(shapes, list) else [shapes]
+            for element, shape in zip(case.elements, shapes, strict=False):
+                assert shape is None or (0 in shape) == (0 in element.shape(case.tensors[name]))
+        return compiled
 
+    def check_function(self, compiles):
+        case, pick = self.case, self.pick
         mutates = ["out"] if case.out else pick.choice((None, ()))
         wrapped = dr.wrap(case.kernel, case.rule, collective=self.collective, mutates=mutates)
-        inputs = [name for name in self.wholes if name != "out"]
+        inputs = [key for key in self.wholes if key[0] != "out"]
         needs_grad = pick.sample(inputs, pick.randint(0, len(inputs)))
         if needs_grad and case.out and (case.first_used or pick.random() < 0.5):
-            needs_grad.append("out")
-        last = (
-            "compiled" if self.compiled and not compiled else pick.choice(("eager", "checkpointed"))
-        )
+            needs_grad += [key for key in self.wholes if key[0] == "out"]
+        last = "compiled" if compiles else pick.choice(("eager", "checkpointed"))
         self.call(wrapped, needs_grad, pick.choice(GRAD_MODES), "eager")
         self.call(wrapped, needs_grad, torch.enable_grad, last)
 
+    def all(self):
+        compiled = self.check_op()
+        self.check_function(compiles=self.compiled and not compiled)
         digest = zlib.crc32(repr(self.strides).encode())
         ends = torch.tensor([digest, -digest], device=self.mesh.device_type)
         dist.all_reduce(ends, dist.ReduceOp.MAX)
@@ -268,3 +311,9 @@ def test_random_cases_match_one_process(make_mesh):
             check.all()
         except Exception as error:
             raise AssertionError(str(check)) from error
+
+
+def test_the_quick_run_draws_every_clause():
+    words = {word for seed in range(120) for word in dr._C.Rule(Case(seed).rule).clauses}
+    files = Path(__file__).parents[2].glob("csrc/clauses/*.cpp")
+    assert words == {file.stem for file in files} - {"forms", "table"}
