@@ -10,6 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard, distribute_tensor
 
 RULE = "x[... _], gate[f _], up[f _], down[_ f] -> sum[... _]; keep gate, up, down"
+# Where torch has the newer names, the older ones warn on each call, which would be timed too.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -18,13 +21,13 @@ def mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
 
 def gather(shard: Tensor) -> Tensor:
     whole = shard.new_empty(shard.shape[0] * dist.get_world_size(), *shard.shape[1:])
-    dist.all_gather_into_tensor(whole, shard.contiguous())
+    _all_gather(whole, shard.contiguous())
     return whole
 
 
 def scatter(term: Tensor) -> Tensor:
     shard = term.new_empty(term.shape[0] // dist.get_world_size(), *term.shape[1:])
-    dist.reduce_scatter_tensor(shard, term.contiguous())
+    _reduce_scatter(shard, term.contiguous())
     return shard
 
 

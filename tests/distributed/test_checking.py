@@ -1,5 +1,7 @@
 """Checks on real ranks: DTENSOR_RULES_CHECK, and assert_matches_one_process."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -98,8 +100,8 @@ def test_a_learning_rate_that_starts_at_zero_hides_nothing(mesh, checking):
 
 
 def test_it_names_a_state_of_the_kernel_as_the_cause(mesh, checking):
-    own = torch.Generator().manual_seed(0)
-    noisy = dr.wrap(lambda x: x + torch.rand(x.shape, generator=own).to(x), "x[...] -> [...]")
+    calls = itertools.count()
+    noisy = dr.wrap(lambda x: x + next(calls), "x[...] -> [...]")
     with pytest.raises(dr.RuleViolation, match="It has a generator or a state of its own"):
         noisy(spread(X, mesh, Shard(1)))
 
