@@ -205,6 +205,10 @@ bool DTensors::captures_cuda_graph() {
   return helpers_.attr("captures_cuda_graph")().cast<bool>();
 }
 
+bool DTensors::is_parameter(const at::Tensor& tensor) {
+  return py::isinstance(checked(THPVariable_Wrap(tensor)), helpers_.attr("Parameter"));
+}
+
 void bind_dtensors(py::module_& m) {
   bind_meshes(m);
   m.def("use_dtensor", [](py::object helpers) {
@@ -223,10 +227,18 @@ void bind_dtensors(py::module_& m) {
   m.def("pad_part", &chunks::pad);
   m.def("join_parts", &chunks::join);
   m.def("generator_mark", [](at::Device device) { return generator_mark(device); });
+  m.def("refuse_captured", [](const std::string& name, const std::vector<at::Tensor>& results,
+                              const std::vector<at::Tensor>& shards) {
+    std::vector<const at::Tensor*> own;
+    for (const at::Tensor& shard : shards) {
+      own.push_back(&shard);
+    }
+    naming(name, [&] { refuse_captured(results, nullptr, own); });
+  });
   m.def("call_audited", [](const std::string& name, const py::function& function) {
     const CaptureWatch watch(nullptr);
     py::object results = function();
-    naming(name, [&] { watch.check({}); });
+    naming(name, [&] { watch.refuse_generators({}); });
     return results;
   });
   m.def("call_seeded", [](int64_t seed, at::Device device, const py::function& function) {

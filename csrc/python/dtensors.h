@@ -35,6 +35,7 @@ class DTensors final : public Host {
                             int mesh_dim) override;
   std::optional<int64_t> example(const c10::SymInt& size) override;
   bool captures_cuda_graph() override;
+  bool is_parameter(const at::Tensor& tensor) override;
 
  private:
   struct Seen {

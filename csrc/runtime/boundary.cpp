@@ -12,6 +12,7 @@
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <algorithm>
+#include <string_view>
 
 #include "runtime/collectives.h"
 
@@ -151,6 +152,13 @@ bool is_differentiable(const at::Tensor& tensor) {
 bool runs_function_forward() {
   return !c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
          !c10::InferenceMode::is_enabled();
+}
+
+// The first type is not known outside libtorch_python, and the second is a template.
+bool is_custom_function(const torch::autograd::Node& node) {
+  const std::string_view type = typeid(node).name();
+  return type.find("PyNode") != std::string_view::npos ||
+         type.find("CppNode") != std::string_view::npos;
 }
 
 struct LinkedNode::Bookmark {

@@ -45,6 +45,8 @@ void adopt_history(const std::shared_ptr<BoundPath>& write_back, const at::Tenso
 bool is_differentiable(const at::Tensor& tensor);
 // Whether this thread is inside the forward of an autograd.Function.
 bool runs_function_forward();
+// Whether `node` is the backward of one, written in Python or in C++.
+bool is_custom_function(const torch::autograd::Node& node);
 
 // torch holds nodes by shared_ptr before 2.13, and by intrusive_ptr from then on.
 template <typename Type, typename... Arguments>

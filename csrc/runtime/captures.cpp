@@ -2,45 +2,59 @@
 
 #include <ATen/Context.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <algorithm>
-#include <string_view>
 #include <utility>
 
 #include "runtime/boundary.h"
 #include "runtime/symbols.h"
+#include "runtime/views.h"
 
 namespace dtensor_rules {
 namespace {
 
+using torch::autograd::Node;
+using torch::autograd::variable_list;
+
 thread_local CaptureWatch* innermost_watch = nullptr;
 
-at::Tensor find_leaf(c10::ArrayRef<at::Tensor> tensors, const torch::autograd::Node* entry) {
-  c10::SmallVector<const torch::autograd::Node*, 16> stack;
-  ska::flat_hash_set<const torch::autograd::Node*> seen;
+// Visits the nodes behind `tensors`, some perhaps twice, and stops at `entry`.
+template <typename Visit>
+void for_each_node(c10::ArrayRef<at::Tensor> tensors, const Node* entry, const Visit& visit) {
+  c10::SmallVector<Node*, 16> stack;
+  ska::flat_hash_set<const Node*> seen;
   size_t forks = 0;  // revisiting a few nodes costs less than the set
   for (const at::Tensor& tensor : tensors) {
-    if (tensor.requires_grad() && !tensor.grad_fn()) {
-      return tensor;
-    }
     stack.push_back(tensor.grad_fn().get());
   }
   while (!stack.empty()) {
-    const torch::autograd::Node* node = stack.pop_back_val();
+    Node* node = stack.pop_back_val();
     if (node == nullptr || node == entry ||
         (node->num_outputs() > 1 && ++forks > 32 && !seen.insert(node).second)) {
       continue;
     }
-    if (node->num_outputs() == 0) {
-      if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node)) {
-        return leaf->variable;
-      }
-    }
+    visit(*node);
     for (const torch::autograd::Edge& edge : node->next_edges()) {
       stack.push_back(edge.function.get());
     }
   }
-  return {};
+}
+
+template <typename Visit>
+void for_each_leaf(c10::ArrayRef<at::Tensor> tensors, const Node* entry, const Visit& visit) {
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.requires_grad() && !tensor.grad_fn()) {
+      visit(tensor);
+    }
+  }
+  for_each_node(tensors, entry, [&](const Node& node) {
+    if (node.num_outputs() == 0) {
+      if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(&node)) {
+        visit(leaf->variable);
+      }
+    }
+  });
 }
 
 [[noreturn]] void refuse_leaf(const at::Tensor& leaf) {
@@ -50,12 +64,67 @@ at::Tensor find_leaf(c10::ArrayRef<at::Tensor> tensors, const torch::autograd::N
              "get only its own part of that gradient. Pass the tensor as an argument."));
 }
 
+// The gradients that some leaves had when a node's backward began.
+class GradientMarks final : public torch::autograd::FunctionPreHook {
+ public:
+  explicit GradientMarks(const std::vector<at::Tensor>& leaves)
+      : leaves_(leaves), marks_(leaves.size()) {}
+
+  variable_list operator()(const variable_list& gradients) override {
+    std::ranges::transform(leaves_, marks_.begin(), &mark_of);
+    return gradients;
+  }
+
+  void refuse_changes() const {
+    for (size_t i = 0; i < leaves_.size(); ++i) {
+      if (mark_of(leaves_[i]) != marks_[i]) {
+        refuse_leaf(leaves_[i]);
+      }
+    }
+  }
+
+ private:
+  using Mark = std::pair<const void*, int64_t>;
+
+  static Mark mark_of(const at::Tensor& leaf) {
+    const at::Tensor& gradient = leaf.grad();
+    return {gradient.unsafeGetTensorImpl(), gradient.defined() ? gradient._version() : 0};
+  }
+
+  std::vector<at::Tensor> leaves_;
+  std::vector<Mark> marks_;
+};
+
 }  // namespace
 
-void refuse_captured(const std::vector<at::Tensor>& tensors, const torch::autograd::Node* entry) {
-  if (const at::Tensor leaf = find_leaf(tensors, entry); leaf.defined()) {
-    refuse_leaf(leaf);
-  }
+void refuse_captured(c10::ArrayRef<at::Tensor> tensors, const Node* entry,
+                     c10::ArrayRef<const at::Tensor*> shards) {
+  for_each_leaf(tensors, entry, [&](const at::Tensor& leaf) {
+    // A parameter is also an operand if it is passed as a plain tensor, or by from_local.
+    const bool made =
+        !host->is_parameter(leaf) && std::ranges::any_of(shards, [&](const at::Tensor* shard) {
+          return shard != nullptr && (leaf.is_same(*shard) || lies_within(leaf, *shard));
+        });
+    if (!made) {
+      refuse_leaf(leaf);
+    }
+  });
+}
+
+void forbid_gradients(const std::vector<at::Tensor>& leaves, c10::ArrayRef<at::Tensor> tensors,
+                      const Node* entry, const std::string& name) {
+  for_each_node(tensors, entry, [&](Node& node) {
+    if (!is_custom_function(node)) {
+      return;
+    }
+    auto marks = std::make_unique<GradientMarks>(leaves);
+    node.add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+        [before = marks.get(), name](const variable_list& sent, const variable_list& /*arrived*/) {
+          host->with_lock([&] { naming(name, [&] { before->refuse_changes(); }); });
+          return sent;
+        }));
+    node.add_pre_hook(std::move(marks));
+  });
 }
 
 CaptureWatch::CaptureWatch(const torch::autograd::Node* entry)
@@ -76,8 +145,7 @@ std::unique_ptr<at::ObserverContext> CaptureWatch::observe(const at::RecordFunct
   if (watch == nullptr) {
     return nullptr;
   }
-  const bool tensors = watch->entry_ != nullptr && runs_function_forward() &&
-                       std::string_view(record.name()) != "aten::detach";
+  const bool tensors = watch->entry_ != nullptr && runs_function_forward();
   for (const c10::IValue& input : record.inputs()) {
     if (input.isGenerator()) {
       watch->note(input.toGenerator());
@@ -108,17 +176,24 @@ void CaptureWatch::note(const at::Tensor& tensor) {
   const at::Tensor whole(tensor.is_view() ? tensor._base() : tensor);
   if (c10::GradMode::is_enabled()) {
     tracked_.insert(whole.unsafeGetTensorImpl());
-  } else if (at::Tensor leaf = find_leaf(whole, entry_); leaf.defined()) {
-    untracked_.push_back(std::move(leaf));
+  } else {
+    for_each_leaf(whole, entry_, [&](const at::Tensor& leaf) {
+      untracked_.emplace(leaf.unsafeGetTensorImpl(), leaf);
+    });
   }
 }
 
-void CaptureWatch::check(const std::vector<at::Generator>& arguments) const {
-  for (const at::Tensor& leaf : untracked_) {
-    if (tracked_.count(leaf.unsafeGetTensorImpl()) == 0) {
-      refuse_leaf(leaf);
+std::vector<at::Tensor> CaptureWatch::leaves() const {
+  std::vector<at::Tensor> found;
+  for (const auto& [address, leaf] : untracked_) {
+    if (tracked_.count(address) == 0) {
+      found.push_back(leaf);
     }
   }
+  return found;
+}
+
+void CaptureWatch::refuse_generators(const std::vector<at::Generator>& arguments) const {
   // One that the function has made and dropped carries no state from call to call.
   for (const at::Generator& generator : generators_) {
     if (generator.getIntrusivePtr().use_count() > 1 &&

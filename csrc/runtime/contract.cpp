@@ -77,9 +77,9 @@ void Frame::watch_kernel(const Arguments& arguments) {
   if (executable_->watches_draws && !executable_->traced) {
     mark_ = generator_mark(device(), arguments.generators());
   }
-  if ((executable_->watches_draws && executable_->traced && !is_op()) ||
-      (peers_ && executable_->records)) {
-    ops_.emplace();
+  const bool traces_function = executable_->traced && !is_op();
+  if (traces_function || (peers_ && executable_->records)) {
+    ops_.emplace(/*notes_writes=*/traces_function);
   }
   if (audited_ && executable_->watches_captures) {
     captures_ = std::make_unique<CaptureWatch>(links_.empty() ? nullptr : entry_.function.get());
@@ -99,8 +99,9 @@ void Frame::check_kernel(const Arguments& arguments) {
       settle_shared_gradients(*running_);
     }
   }
+  const std::vector<at::Tensor> written = ops_ ? ops_->written() : std::vector<at::Tensor>();
   ops_.reset();
-  check_writes();
+  check_writes(written);
   if (drew) {
     throw ContractError(
         "drew random numbers, so equal seeds would repeat them in every shard, and unequal seeds "
@@ -108,12 +109,13 @@ void Frame::check_kernel(const Arguments& arguments) {
         "that thread a torch.Generator of its own.");
   }
   if (captures) {
-    captures->check(arguments.generators());
+    captures->refuse_generators(arguments.generators());
+    unseen_leaves_ = captures->leaves();
   }
   executable_->schedule.note_pass(flags_, audited_);
 }
 
-void Frame::check_writes() {
+void Frame::check_writes(const std::vector<at::Tensor>& written) {
   const std::vector<OperandSteps>& operands = program().operands();
   const auto refuse = [&](size_t i) {
     const TensorArgument& tensor = program().plan().call().tensors[i];
@@ -138,6 +140,13 @@ void Frame::check_writes() {
   std::optional<size_t> culprit;
   for (const auto& [i, snapshot] : snapshots_) {
     culprit = !culprit && snapshot.differs() ? i : culprit;
+  }
+  for (size_t i = 0; i < shards_.size() && !written.empty(); ++i) {
+    const auto hits = [&](const at::Tensor& target) { return lies_within(target, *shards_[i]); };
+    if (!culprit && shards_[i] != nullptr && operands[i].read_only &&
+        std::ranges::any_of(written, hits)) {
+      culprit = i;
+    }
   }
   for (size_t i = 0; i < shards_.size() && !culprit; ++i) {
     // Views of one tensor share a version counter, so a write to one shows in the other too.
@@ -176,7 +185,10 @@ void Frame::check_captured(std::span<const Result> results) const {
       ends.push_back(*shards_[i]);
     }
   }
-  refuse_captured(ends, entry_.function.get());
+  refuse_captured(ends, entry_.function.get(), shards_);
+  if (!unseen_leaves_.empty()) {
+    forbid_gradients(unseen_leaves_, ends, entry_.function.get(), name());
+  }
 }
 
 // The backward of `shard`'s collectives expects one term of a shared result's gradient, and that of

@@ -36,6 +36,7 @@ Executable::Executable(std::shared_ptr<const Program> program, Site site, bool t
         own ? std::make_shared<BoundPath>(
                   std::shared_ptr<const Path>(this->program, &operand.entry), this->site)
             : nullptr);
+    split_operands += own && is_split(operand.source) ? 1 : 0;
     compares = compares || (operand.read_only && !call.declares_writes && !traced);
   }
   entries = std::move(paths);
@@ -79,6 +80,11 @@ std::shared_ptr<BoundPath> Executable::write_back(size_t operand) {
     write_backs_[operand] = std::make_shared<BoundPath>(program->write_back(operand), site);
   }
   return write_backs_[operand];
+}
+
+bool Executable::is_split(size_t operand) const {
+  return std::ranges::any_of(program->operands()[operand].entry.redistribution().place.layout.cuts,
+                             [&](const Cut& cut) { return site->mesh->mesh[cut.mesh_dim] > 1; });
 }
 
 bool Executable::shards_are_alike(int element) {

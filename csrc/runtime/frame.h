@@ -29,12 +29,15 @@ class Executable {
                                          uint32_t whole_gradient);
   std::shared_ptr<BoundPath> write_back(size_t operand);
   bool shards_are_alike(int element);
+  // Whether the kernel gets different parts of it on different ranks.
+  [[nodiscard]] bool is_split(size_t operand) const;
 
   const std::shared_ptr<const Program> program;
   const std::shared_ptr<const Site> site;
   const bool traced;
   std::shared_ptr<const Paths> entries;  // null where an earlier operand's shard serves
   bool records = false;                  // some operand's gradient follows from the program
+  int split_operands = 0;
   bool watches_draws = false;
   bool compares = false;  // a write through a pointer could be lost
   bool watches_captures = false;
@@ -118,7 +121,7 @@ class Frame {
   void refuse_overlap(size_t written) const;
   void watch_kernel(const Arguments& arguments);
   void check_kernel(const Arguments& arguments);
-  void check_writes();
+  void check_writes(const std::vector<at::Tensor>& written);  // as an OpWatch saw them
   void check_captured(std::span<const Result> results) const;
   void settle_shared_gradients(const CallKernel& step);
   void check_late_use(const at::Tensor& result, const Layout& layout) const;
@@ -129,6 +132,7 @@ class Frame {
   void adopt_shape(size_t operand, std::span<const Result> results);
   [[nodiscard]] std::optional<size_t> operand_holding(const at::Tensor& tensor);
   [[nodiscard]] bool ranks_may_diverge() const;
+  [[nodiscard]] bool may_be_passed_on(size_t operand, const Path& exit) const;
   [[nodiscard]] std::vector<int64_t> dim_order(const Result& result, const at::Tensor& local) const;
   [[nodiscard]] at::Tensor wrap_result(const Result& result, std::optional<size_t> holder);
 
@@ -151,6 +155,7 @@ class Frame {
   uint64_t mark_ = 0;
   bool audited_ = false;
   std::unique_ptr<CaptureWatch> captures_;
+  std::vector<at::Tensor> unseen_leaves_;  // trainable, and read where autograd does not look
   std::optional<OpWatch> ops_;
   std::vector<std::pair<size_t, Snapshot>> snapshots_;
   std::unordered_multimap<const void*, size_t> by_storage_;

@@ -75,6 +75,7 @@ class Host {
   // The value of a symbolic size in the call being traced, without a guard.
   virtual std::optional<int64_t> example(const c10::SymInt& size) = 0;
   virtual bool captures_cuda_graph() = 0;
+  virtual bool is_parameter(const at::Tensor& tensor) = 0;
 
   bool strict = false;  // a redistribution that would communicate is an error
 };

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <unordered_set>
 
 #include "runtime/frame.h"
 #include "runtime/symbols.h"
@@ -95,7 +96,13 @@ void Frame::finish(std::span<Result> results) {
     }
   }
   c10::SmallVector<Sharded, 4> made;  // the results with memory of their own, if there are several
+  std::unordered_set<const void*> returned_before;
   for (size_t i = 0; i < results.size(); ++i) {
+    // An idle rank may return one tensor of zeros for several results.
+    if (results.size() > 1 && !holders[i] && ranks_may_diverge() && !is_op() &&
+        !returned_before.insert(results[i].tensor.unsafeGetTensorImpl()).second) {
+      results[i].tensor = results[i].tensor.clone();
+    }
     at::Tensor wrapped = wrap_result(results[i], holders[i]);
     if (results.size() > 1 && !holders[i] && results[i].element == kNotInList && !is_op() &&
         wrapped.requires_grad()) {
@@ -276,6 +283,16 @@ std::vector<int64_t> Frame::dim_order(const Result& result, const at::Tensor& lo
   return {};
 }
 
+// An idle rank may hand back an operand where the others return a new tensor. Any other operand
+// that is split could tell it that it is idle.
+bool Frame::may_be_passed_on(size_t operand, const Path& exit) const {
+  const Path& entry = program().operands()[operand].entry;
+  const bool steered =
+      ranks_may_diverge() || executable_->split_operands > (executable_->is_split(operand) ? 1 : 0);
+  return !is_op() && steered && exit.shape == entry.shape &&
+         exit.redistribution().place.layout.cuts == entry.redistribution().place.layout.cuts;
+}
+
 at::Tensor Frame::wrap_result(const Result& result, std::optional<size_t> holder) {
   const at::Tensor& local = result.tensor;
   const OperandSteps* operand = holder ? &program().operands()[*holder] : nullptr;
@@ -297,12 +314,10 @@ at::Tensor Frame::wrap_result(const Result& result, std::optional<size_t> holder
   check_late_use(local, path->path().redistribution().place.layout);
   if (operand != nullptr && !scratch && !operand->entry.moves() && !before_[*holder].reshaped) {
     const std::shared_ptr<BoundPath>& entry = (*executable_->entries)[*holder];
-    // An idle rank may hand back all of an operand where the others return a new tensor.
-    const bool passed_on = !is_op() && ranks_may_diverge() &&
-                           example(local.sym_numel()) == example(shards_[*holder]->sym_numel());
-    if (!passed_on && can_be_view(*entry, *path)) {
-      return wrap_view(operands_[*holder], entry, local, path, links_,
-                       !is_op() && c10::GradMode::is_enabled());
+    if (!may_be_passed_on(*holder, path->path()) && can_be_view(*entry, *path)) {
+      return wrap_view(
+          operands_[*holder], entry, local, path, links_,
+          !is_op() && c10::GradMode::is_enabled() && is_view_of(local, *shards_[*holder]));
     }
     if (!path->moves()) {
       return wrap_result({local.clone(at::MemoryFormat::Contiguous), result.index, result.element},

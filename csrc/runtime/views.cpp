@@ -167,6 +167,11 @@ bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
   return true;
 }
 
+bool is_view_of(const at::Tensor& part, const at::Tensor& whole) {
+  return part.is_same(whole) ||
+         (part.is_view() && part._base().is_same(whole.is_view() ? whole._base() : whole));
+}
+
 bool can_be_view(const BoundPath& entry, const BoundPath& exit) {
   const Redistribute& in = entry.path().redistribution();
   const Layout& out = exit.path().redistribution().place.layout;
@@ -211,6 +216,12 @@ at::Tensor wrap_view(const Sharded& operand, const std::shared_ptr<BoundPath>& e
   const auto no_inverse = [](const at::Tensor& /*view*/) -> at::Tensor {
     throw ShardingError("a view that a wrapped function returned has no inverse. Clone it first.");
   };
+  // A write replaces the view's own backward, so autograd refuses it if that is a Function's.
+  const bool custom =
+      local.is_view() && autograd::impl::get_view_autograd_meta(local)->get_creation_meta() ==
+                             autograd::CreationMeta::IN_CUSTOM_FUNCTION;
+  const auto creation =
+      custom ? autograd::CreationMeta::IN_CUSTOM_FUNCTION : autograd::CreationMeta::DEFAULT;
   const autograd::Edge history = autograd::impl::gradient_edge(view);
   at::TensorImpl* impl = view.unsafeGetTensorImpl();
   impl->set_autograd_meta(std::make_unique<autograd::DifferentiableViewMeta>(
@@ -218,7 +229,9 @@ at::Tensor wrap_view(const Sharded& operand, const std::shared_ptr<BoundPath>& e
       autograd::ViewInfo(base.tensor, std::make_unique<ShardView>(std::make_shared<Recipe>(recipe)),
                          no_inverse),
       std::nullopt, /*shared_view_info=*/false,
-      parent == nullptr ? autograd::CreationMeta::DEFAULT : parent->get_creation_meta()));
+      parent == nullptr
+          ? creation
+          : autograd::propagate_creation_meta(parent->get_creation_meta(), creation)));
   if (history.is_valid()) {
     autograd::impl::set_gradient_edge(view, history);
   }

@@ -12,6 +12,9 @@ bool lies_within(const at::Tensor& part, const at::Tensor& whole);
 // False only if the two surely have no element in common.
 bool may_overlap(const at::Tensor& a, const at::Tensor& b);
 
+// Whether autograd takes `part` for `whole` or a view of it, as it does not after `detach`.
+bool is_view_of(const at::Tensor& part, const at::Tensor& whole);
+
 // Whether a result at the end of `exit` can be a view of an operand that took `entry`.
 bool can_be_view(const BoundPath& entry, const BoundPath& exit);
 

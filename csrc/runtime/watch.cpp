@@ -4,7 +4,9 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/flat_hash_map.h>
+#include <torch/csrc/utils/schema_info.h>
 
+#include <algorithm>
 #include <string_view>
 
 #include "runtime/collectives.h"
@@ -16,6 +18,7 @@ constexpr size_t kMaxFlagValues = 256;
 
 thread_local int64_t draws = 0;
 thread_local int64_t messages = 0;
+thread_local std::vector<at::Tensor>* writes = nullptr;
 
 class Unseen {
   c10::impl::ExcludeDispatchKeyGuard guard_{c10::python_ks |
@@ -41,6 +44,23 @@ bool is_switched_off(const c10::FunctionSchema& schema, c10::ArrayRef<const c10:
   return false;
 }
 
+// SchemaInfo knows the ops whose schemas keep quiet about a write, such as batch_norm.
+void note_writes(const c10::FunctionSchema& schema, c10::ArrayRef<const c10::IValue> inputs) {
+  torch::utils::SchemaInfo info(schema);
+  const size_t count = std::min(inputs.size(), schema.arguments().size());
+  for (size_t i = 0; i < count; ++i) {
+    if (inputs[i].isBool()) {
+      info.addArgumentValue(schema.arguments()[i].name(), inputs[i]);
+    }
+  }
+  for (size_t i = 0; i < count; ++i) {
+    if (inputs[i].isTensor() && inputs[i].toTensor().defined() &&
+        info.is_mutable({c10::SchemaArgType::input, i})) {
+      writes->push_back(inputs[i].toTensor());
+    }
+  }
+}
+
 std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& record) {
   const std::optional<c10::OperatorName> name = record.operator_name();
   if (!name) {
@@ -56,6 +76,9 @@ std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& record) {
   if (op && op->hasTag(at::Tag::nondeterministic_seeded) &&
       !is_switched_off(op->schema(), record.inputs())) {
     ++draws;
+  }
+  if (op && writes != nullptr && !op->hasTag(at::Tag::inplace_view)) {
+    note_writes(op->schema(), record.inputs());
   }
   return nullptr;
 }
@@ -97,15 +120,18 @@ void Snapshot::restore() const {
   }
 }
 
-OpWatch::OpWatch()
+OpWatch::OpWatch(bool notes_writes)
     : handle_(
           at::addThreadLocalCallback(at::RecordFunctionCallback(&observe).needsInputs(true).scopes(
               {at::RecordScope::FUNCTION}))),
       draws_(draws),
-      messages_(messages) {}
+      messages_(messages) {
+  writes = notes_writes ? &written_ : writes;
+}
 
 OpWatch::~OpWatch() {
   at::removeCallback(handle_);
+  writes = writes == &written_ ? nullptr : writes;
 }
 
 bool OpWatch::saw_draw() const {
@@ -128,10 +154,7 @@ std::vector<uint32_t> beside_functions(const at::Tensor& tensor,
     if (!seen.insert(node).second) {
       continue;
     }
-    // The first is not known outside libtorch_python, and the second is a template.
-    const std::string_view type = typeid(*node).name();
-    if (type.find("PyNode") != std::string_view::npos ||
-        type.find("CppNode") != std::string_view::npos) {
+    if (is_custom_function(*node)) {
       met_function = true;
       continue;
     }

@@ -41,7 +41,7 @@ class Snapshot {
 // Counts, while it lives, the ops of this thread that draw random numbers or reach other ranks.
 class OpWatch {
  public:
-  OpWatch();
+  explicit OpWatch(bool notes_writes);
   OpWatch(const OpWatch&) = delete;
   OpWatch(OpWatch&&) = delete;
   OpWatch& operator=(const OpWatch&) = delete;
@@ -51,11 +51,14 @@ class OpWatch {
   [[nodiscard]] bool saw_draw() const;
   // The interpreter's own collectives do not count.
   [[nodiscard]] bool saw_communication() const;
+  // With `notes_writes`, the tensors that ops wrote to, whether or not their versions show it.
+  [[nodiscard]] const std::vector<at::Tensor>& written() const { return written_; }
 
  private:
   at::CallbackHandle handle_;
   int64_t draws_;
   int64_t messages_;
+  std::vector<at::Tensor> written_;
 };
 
 // The inputs of `entry` that the gradient of `tensor` reaches past no autograd.Function. There are

@@ -21,6 +21,15 @@ def in_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def graph_is_kept() -> bool:
+    """Whether the backward pass that is running has `retain_graph=True`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 @contextlib.contextmanager
 def recording_inside_an_op() -> Iterator[None]:
     """The dispatcher switches autograd off for the kernels below it."""

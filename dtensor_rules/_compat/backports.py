@@ -1,14 +1,17 @@
-"""Cures two faults that DTensor has before torch 2.13, so that it can use our results.
+"""Cures faults that torch has before 2.13, so that it can use our results and our functions.
 
 Each makes a call work that would raise, and changes no value.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.torch_version import TorchVersion
+
+_NEEDED = TorchVersion(torch.__version__) < "2.13"
 
 
 def _move_packed_shards() -> None:
@@ -36,7 +39,28 @@ def _gather_contiguously() -> None:
     setattr(Shard, unpad.__name__, without_gaps)
 
 
+@functools.cache
+def let_instances_hold(descriptor: type) -> None:
+    """Dynamo looks for any attribute that has a `__get__` in the class, even an instance's own."""
+    if not _NEEDED:
+        return
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.variables import UserDefinedObjectVariable, VariableTracker
+
+    variable: Any = UserDefinedObjectVariable
+    look_up = variable.var_getattr
+
+    def own_first(self: Any, tracer: Any, name: str) -> Any:
+        own = vars(self.value).get(name) if type(self.value).__dictoffset__ else None
+        changed = tracer.output.side_effects.has_pending_mutation_of_attr
+        if isinstance(own, descriptor) and self.source and not changed(self, name):
+            return VariableTracker.build(tracer, own, AttrSource(self.source, name))
+        return look_up(self, tracer, name)
+
+    variable.var_getattr = own_first
+
+
 def apply() -> None:
-    if TorchVersion(torch.__version__) < "2.13":
+    if _NEEDED:
         _move_packed_shards()
         _gather_contiguously()

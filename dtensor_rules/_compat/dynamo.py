@@ -2,10 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from torch._dynamo import allow_in_graph, exc, graph_break, symbolic_convert
 from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch.distributed.tensor import DTensor
 
 from dtensor_rules._compat.tracing import hidden_from_dynamo
 from dtensor_rules._errors import ShardingError
@@ -53,6 +56,22 @@ def forbids_graph_breaks() -> bool:
     return tracer is not None and bool(tracer.one_graph or tracer.error_on_graph_break)
 
 
+def guard_global_sizes() -> None:
+    """Dynamo guards on a DTensor's shard alone, which may keep its size while the whole changes.
+    Offsets, means and the other ranks' parts would then be those of the older call."""
+    if (tracer := _tracer()) is None:
+        return
+    inputs = tracer.output.tracked_fakes
+    done: set[object] = vars(tracer.output).setdefault("guarded_global_sizes", set())
+    for given in inputs:
+        if isinstance(given.fake, DTensor) and given.source not in done:
+            done.add(given.source)
+            for dim in {getattr(placement, "dim", None) for placement in given.fake.placements}:
+                if dim is not None and isinstance(given.fake.shape[dim], int):
+                    size = TensorPropertySource(given.source, TensorProperty.SIZE, dim)
+                    install_guard(size.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
 def _failures() -> set[str]:
     # The log is the one thing that outlives a restart, and no more than that.
     found: set[str] = vars(_tracer().speculation_log).setdefault("untraceable_functions", set())
@@ -60,7 +79,7 @@ def _failures() -> set[str]:
 
 
 def has_failed(key: str) -> bool:
-    """Whether `trace_or_restart` has given up on this key, in the frame that is being compiled."""
+    """Whether a trace has given up on this key, in the frame that is being compiled."""
     return _tracer() is not None and key in _failures()
 
 
@@ -89,9 +108,23 @@ def _inline_or_restart(context: Any) -> None:
     except _UNTRACEABLE as error:
         if not forbids_graph_breaks() or _refusals or isinstance(error, ShardingError):
             raise
-        _failures().add(context.get_local("key").as_python_constant())
-        _tracer().speculation_log.clear()
-        raise exc.RestartAnalysis(restart_reason="a wrapped function cannot be traced") from None
+        _restart(context)
+
+
+def _inline_or_leave_out(context: Any) -> None:
+    try:
+        _inline_work(context)
+    except _UNTRACEABLE:
+        if forbids_graph_breaks():
+            raise
+        _refusals.clear()
+        _restart(context)
+
+
+def _restart(context: Any) -> NoReturn:
+    _failures().add(context.get_local("key").as_python_constant())
+    _tracer().speculation_log.clear()
+    raise exc.RestartAnalysis(restart_reason="a wrapped function cannot be traced") from None
 
 
 def trace_whole(work: Callable[[], Any]) -> Any:
@@ -105,4 +138,11 @@ def trace_or_restart(key: str, work: Callable[[], Any]) -> Any:
     """`work()`. If Dynamo cannot trace that and must not break the graph, it starts anew."""
     result = None
     comptime(_inline_or_restart)
+    return result
+
+
+def trace_or_leave_out(key: str, work: Callable[[], Any]) -> Any:
+    """`work()`. If a node of it fails and the graph may break, Dynamo starts anew."""
+    result = None
+    comptime(_inline_or_leave_out)
     return result

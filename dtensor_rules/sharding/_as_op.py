@@ -1,17 +1,23 @@
 """Puts a kernel that cannot be traced, or that must be seeded, into a graph as one op.
 
 A fake function gives the sizes of the results. Without one, the rule gives the sizes of factors,
-and a trial on made-up tensors the rest. The backward op runs the function again and differentiates
-that, since nothing that a kernel saves would survive Inductor's reuse of buffers.
+and a trial on made-up tensors the rest.
+
+The forward op keeps the function's autograd graph for the backward op. That graph refers to the
+op's inputs, whose memory Inductor may reuse, so it serves only if backward gets the very same
+memory. Otherwise, as under checkpointing, the function runs again.
 """
 
 import contextlib
 import functools
+import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from dtensor_rules import _C
 from dtensor_rules._compat import autograd, dtensor, symbols, tracing
@@ -54,6 +60,7 @@ class _Kernel:
     written: list[int] = field(default_factory=list)  # the op returns their new values
     unwatched: list[int] = field(default_factory=list)  # they may change without that
     without_history: set[int] = field(default_factory=set)  # autograd does not see these writes
+    wanted: list[int] = field(default_factory=list)  # they need a gradient
     results: Any = None  # as the function returns them, on the meta device
     runs: int = 0
     _fake_sizes: dict[str, _Sizes] = field(default_factory=dict)
@@ -106,7 +113,65 @@ class _Kernel:
         return self._fake_sizes[key]
 
 
+class _Writable(torch.autograd.Function):
+    """The same memory, as neither a leaf nor a view of one, so that a write meets our own error."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return gradients
+
+
+class _Graph:
+    """One run of a kernel, as autograd has recorded it."""
+
+    def __init__(self, kernel: _Kernel, tensors: Sequence[torch.Tensor]) -> None:
+        self.leaves = [t.detach().requires_grad_(i in kernel.wanted) for i, t in enumerate(tensors)]
+        self.wanted = kernel.wanted
+        self.ends: dict[int, GradientEdge] = {}
+
+    def inputs(self) -> list[torch.Tensor]:
+        return [_Writable.apply(t) if t.requires_grad else t for t in self.leaves]
+
+    def end_at(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Copies of those with a history, as the function may have saved them."""
+        copies = [output.clone() if output.requires_grad else output for output in outputs]
+        self.ends = {i: get_gradient_edge(t) for i, t in enumerate(copies) if t.requires_grad}
+        return copies
+
+    def starts_at(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return all(
+            leaf.is_set_to(tensor) for leaf, tensor in zip(self.leaves, tensors, strict=True)
+        )
+
+    def differentiate(self, gradients: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        inputs = [self.leaves[i] for i in self.wanted]
+        if not self.ends:
+            return list(map(torch.zeros_like, inputs))
+        seeds = [gradients[i] for i in self.ends]
+        keep = autograd.graph_is_kept()
+        return torch.autograd.grad(
+            [*self.ends.values()], inputs, seeds, keep, materialize_grads=True
+        )
+
+
 _kernels: dict[str, _Kernel] = {}
+# By the number in a ticket: a tensor that the compiled graph saves for backward, and then frees.
+_graphs: dict[int, _Graph] = {}
+_numbers = itertools.count()
+
+
+def _ticket_for(graph: _Graph) -> torch.Tensor:
+    number = next(_numbers)
+    ticket = torch.tensor([number], device="cpu")
+    # What hooks do with saved tensors, such as checkpointing, they cannot do for this graph.
+    if not autograd.has_saved_tensor_hooks():
+        _graphs[number] = graph
+        weakref.finalize(ticket.untyped_storage(), _graphs.pop, number)
+    return ticket
 
 
 class _Writes:
@@ -150,28 +215,24 @@ def _forward(
         tensors[0].device
     )
     with autograd.recording_inside_an_op(), torch.set_grad_enabled(kernel.records):
-        tensors = [tensor.detach() for tensor in tensors]
-        writes = _Writes(tensors, kernel.compares and due)
-        run = functools.partial(kernel.outputs, tensors, seed)
-        outputs = _C.call_audited(kernel.name, run) if due else run()
+        graph = _Graph(kernel, tensors)
+        writes = _Writes(graph.leaves, kernel.compares and due)
+        run = functools.partial(kernel.outputs, graph.inputs(), seed)
+        outputs = graph.end_at(_C.call_audited(kernel.name, run) if due else run())
     if written := writes.found():
         name = kernel.labels[written[0]]
         raise ShardingError(
             f"{kernel.name} wrote to {name}, which a compiled graph cannot know. "
             f"Say so: wrap(..., mutates=[{name!r}])."
         )
-    if kernel.records and any(output.requires_grad for output in outputs):
-        raise ShardingError(
-            f"{kernel.name} uses a tensor that needs a gradient and is not an argument, so it "
-            "would get none. Pass the tensor as an argument."
-        )
+    _C.refuse_captured(kernel.name, outputs, graph.leaves)
     found = _sizes_of(outputs[: len(outputs) - len(kernel.written)])
     if found != (sized := kernel.due(tensors, sizes)):
         raise ShardingError(
             f"{kernel.name} returned {found}, but was compiled for {sized}. {_ADVICE}"
         )
     kernel.runs += 1
-    return _unshared(outputs, tensors)
+    return _unshared(outputs, tensors) + ([_ticket_for(graph)] if kernel.wanted else [])
 
 
 @_forward.register_fake
@@ -185,7 +246,8 @@ def _(
         kernel.keep_form(results := kernel.call(kernel.fake, tensors))
         sized = _sizes_of(_tensors(results))
     sized += _sizes_of([tensors[i] for i in kernel.written])
-    return [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in sized]
+    outputs = [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in sized]
+    return outputs + ([torch.empty(1, dtype=torch.int64, device="cpu")] if kernel.wanted else [])
 
 
 @torch.library.custom_op("dtensor_rules_wrap::backward", mutates_args=())
@@ -193,28 +255,20 @@ def _backward(
     key: str,
     tensors: list[torch.Tensor],
     seed: torch.Tensor | None,
+    ticket: torch.Tensor,
     gradients: list[torch.Tensor],
-    wanted: list[int],
 ) -> list[torch.Tensor]:
+    graph = _graphs.get(int(ticket))
     with autograd.recording_inside_an_op():
-        leaves = [t.detach().requires_grad_(i in wanted) for i, t in enumerate(tensors)]
-        pairs = zip(_kernels[key].outputs(leaves, seed), gradients, strict=True)
-        live = [pair for pair in pairs if pair[0].requires_grad]
-        outputs, seeds = [output for output, _ in live], [gradient for _, gradient in live]
-        inputs = [leaves[i] for i in wanted]
-        found = torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True)
-    return _unshared(found, [*tensors, *gradients])
+        if graph is None or not graph.starts_at(tensors):
+            graph = _Graph(_kernels[key], tensors)
+            graph.end_at(_kernels[key].outputs(graph.inputs(), seed))
+        return _unshared(graph.differentiate(gradients), [*tensors, *gradients])
 
 
 @_backward.register_fake
-def _(
-    key: str,
-    tensors: list[torch.Tensor],
-    seed: torch.Tensor | None,
-    gradients: list[torch.Tensor],
-    wanted: list[int],
-) -> list[torch.Tensor]:
-    return [tensors[i].new_empty(tensors[i].shape) for i in wanted]
+def _(key: str, tensors: list[torch.Tensor], *_: Any) -> list[torch.Tensor]:
+    return [tensors[i].new_empty(tensors[i].shape) for i in _kernels[key].wanted]
 
 
 class _Node(torch.autograd.Function):
@@ -222,21 +276,17 @@ class _Node(torch.autograd.Function):
     def forward(
         ctx: Any, key: str, sizes: list[int], seed: torch.Tensor | None, *tensors: torch.Tensor
     ) -> Any:
+        *outputs, ticket = _forward(key, list(tensors), seed, sizes)
         ctx.key = key
-        ctx.save_for_backward(seed, *tensors)
-        return tuple(_forward(key, list(tensors), seed, sizes))
+        ctx.save_for_backward(seed, ticket, *tensors)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        seed, *tensors = ctx.saved_tensors
-        wanted = [i for i, needed in enumerate(ctx.needs_input_grad[3:]) if needed]
-        found = _backward(ctx.key, tensors, seed, list(gradients), wanted)
-        return (
-            None,
-            None,
-            None,
-            *map(dict(zip(wanted, found, strict=True)).get, range(len(tensors))),
-        )
+        seed, ticket, *tensors = ctx.saved_tensors
+        found = _backward(ctx.key, tensors, seed, ticket, list(gradients))
+        by_input = dict(zip(_kernels[ctx.key].wanted, found, strict=True))
+        return None, None, None, *map(by_input.get, range(len(tensors)))
 
 
 def _try_out(kernel: _Kernel, facts: Sequence[Any], seeded: bool) -> None:
@@ -339,6 +389,7 @@ def execute(
     kernel = _Kernel(
         callee.name, function, fake, positions, sources, local_args, local_kwargs, autocast, records
     )
+    kernel.wanted = [i for i, shard in enumerate(shards) if records and shard.requires_grad]
     kernel.compares = not callee.facts.declares_writes
     _note_writes(kernel, callee, planned, planned.tensors(args, kwargs))
     facts = [
@@ -353,9 +404,9 @@ def execute(
     kernel = _kernels[key] = _kernels.get(key, kernel) if fake is None else kernel
 
     sizes = _sizes(kernel, planned, shards) if fake is None else []
-    # The function gets the old values again in backward, so the node must not see the write.
+    # Backward needs the old values, so the node must not see the write.
     inputs = [shard.clone() if i in kernel.written else shard for i, shard in enumerate(shards)]
-    if is_op:
+    if not kernel.wanted:
         outputs = _forward(key, inputs, invocation.seed, sizes)
     else:
         outputs = list(_Node.apply(key, sizes, invocation.seed, *inputs))

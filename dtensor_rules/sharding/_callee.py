@@ -7,6 +7,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from dtensor_rules import _C
+from dtensor_rules._compat import collectives
 from dtensor_rules._compat.tracing import hidden_from_dynamo, never_compiled
 from dtensor_rules._errors import RuleError, ShardingError
 from dtensor_rules.sharding import _compile_cache, _observers
@@ -134,6 +135,8 @@ class Callee:
         """What runs in place of the kernel."""
         assert self.collective is not None
         shard = ShardContext(self.name, planned.shares(), peers)
+        if planned.traced:
+            return functools.partial(collectives.call_traced, self.name, self.collective, shard)
         return functools.partial(_run_collective, self.collective, shard)
 
     def execute(self, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:

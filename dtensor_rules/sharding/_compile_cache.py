@@ -1,4 +1,4 @@
-"""Keeps torch.compile from reusing a graph that was made under other rules, or on another rank.
+"""Keeps torch.compile from reusing a graph that was made for other rules, sizes or ranks.
 
 AOTAutograd's disk cache knows a graph by the ops in it, not by what a rule made of them. So the
 rules and the rank go into `torch.compiler.config.cache_key_tag`, behind whatever the user has put
@@ -8,6 +8,7 @@ by the ops that were traced.
 
 import hashlib
 import re
+import sys
 
 import torch
 import torch.compiler.config
@@ -45,3 +46,7 @@ def note_trace(resolved: str | None) -> None:
     if resolved is not None:
         _resolved.add(resolved)
     _retag()
+    if "torch._dynamo" in sys.modules:
+        from dtensor_rules._compat import dynamo
+
+        dynamo.guard_global_sizes()

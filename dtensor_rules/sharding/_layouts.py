@@ -146,6 +146,7 @@ def identify(spec: Spec) -> _C.Distribution:
 _C.use_dtensor(
     types.SimpleNamespace(
         DTensor=DTensor,
+        Parameter=torch.nn.Parameter,
         PENDING_TYPE=dtensor.AsyncCollectiveTensor,
         TRACED_TYPES=tracing.TRACED_TYPES,
         identify=tracing.never_compiled(identify),

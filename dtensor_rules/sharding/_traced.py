@@ -62,7 +62,7 @@ def _choose_entry(token: str, args: Args, kwargs: Kwargs) -> torch.Tensor:
     planned, fake = _plan(token, args, kwargs), by_token[token].fake
     program = planned.program
     if not planned.mesh.inside or (program.runs_collective and not program.reseeds):
-        return _marker(_ONE_NODE)
+        return _marker(_EAGER if dynamo.has_failed(token) else _ONE_NODE)
     if fake is None and not program.reseeds and not dynamo.has_failed(token):
         return _marker(_INLINE)
     if (fake is None or program.runs_collective) and not dynamo.forbids_graph_breaks():
@@ -144,9 +144,12 @@ def _trace(token: str, function: Callable[..., Any], args: list[Any], kwargs: Kw
     entry = _choose_entry(*call).shape[1]
     if entry == _EAGER:
         dynamo.graph_break()
-    if entry != _INLINE:
-        return _whole_call(*call, entry == _AS_OP)
-    ticket, *rest = _enter(*call)
+    if entry == _ONE_NODE:
+        return dynamo.trace_or_leave_out(token, lambda: _whole_call(*call, False))
+    if entry == _AS_OP:
+        return _whole_call(*call, True)
+    rest = list(_enter(*call))
+    ticket = rest.pop(0)
     values = _with_tensors([*args, *kwargs.values()], rest, 2)
     for change in rest:
         _, index, element, adds, number = change.shape

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from dtensor_rules._compat import backports
 from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules._errors import RuleError
 from dtensor_rules._schema import is_op, resolve_op, suggest
@@ -56,6 +57,7 @@ class Wrapped:
         mutates: str | Iterable[str] | None,
         fake: Callable[..., Any] | None,
     ) -> None:
+        backports.let_instances_hold(Wrapped)
         kernel, signature = kernel_and_signature(fn)
         if fake is not None and not callable(fake):
             raise RuleError(

@@ -1,6 +1,8 @@
 """Rules under torch.compile: the whole notation, dynamic shapes, and Inductor's disk cache."""
 
 import functools
+import sys
+import time
 
 import pytest
 import torch
@@ -343,6 +345,122 @@ def test_compiled_autograd(mesh, form):
         with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
             torch.autograd.backward(step(*shards, 0), [spread(upstream, mesh, R)] * 2)
         assert_same([t.grad for t in shards], [t.grad for t in wholes])
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_one_op_runs_its_function_once_for_both_passes(mesh, backend):
+    calls = []
+
+    def kernel(x, w):
+        calls.append(x.requires_grad)
+        return (len(calls) * x @ w).softmax(-1)
+
+    def step(function, x, w):
+        return function(x.sin(), w).add(1).square()
+
+    wrapped = dr.wrap(kernel, "x[m _], w[_ _] -> [m _]", fake=lambda x, w: x @ w)
+    compiled = torch.compile(lambda *args: step(wrapped, *args), backend=backend, fullgraph=True)
+    wholes = randn(8, 3).requires_grad_(), randn(3, 4).requires_grad_()
+    shards = [spread(t, mesh, Shard(0), grad=True) for t in wholes]
+    gradients = []
+    for run, leaves in ((compiled, shards), (functools.partial(step, kernel), wholes)):
+        calls.clear()
+        losses = [run(*leaves).sum() for _ in range(2)]
+        gradients.append([torch.autograd.grad(loss, leaves) for loss in losses])
+        assert calls == [True, True]
+    assert_same(*gradients)
+    compiled(*shards)
+    assert not sys.modules["dtensor_rules.sharding._as_op"]._graphs
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_one_op_under_a_checkpoint(mesh, inside):
+    wrapped = dr.wrap(lambda x: (x * x).exp(), "x[m] -> [m]", fake=torch.empty_like)
+    forms = [
+        functools.partial(torch.compile, backend="aot_eager", fullgraph=True),
+        lambda function: lambda x: checkpoint(function, x, use_reentrant=False),
+    ]
+    step = forms[not inside](forms[inside](lambda x: wrapped(x.sin())))
+    x = randn(8).requires_grad_()
+    for _ in range(2):
+        dx = spread(x, mesh, Shard(0), grad=True)
+        expected = torch.autograd.grad(x.sin().square().exp().sum(), x)
+        assert_same(torch.autograd.grad(step(dx).sum(), dx), expected)
+
+
+@pytest.mark.parametrize("wrapped", [False, True], ids=["register", "wrap"])
+def test_a_graph_is_not_reused_where_only_other_ranks_shards_change(mesh, wrapped):
+    def kernel(x, start):
+        return ramp(x, start).mean(0)
+
+    rule = "x[m n] -> mean[n]; start += offset(m)"
+    op = Kernel("f(Tensor x, SymInt start) -> Tensor", kernel).op
+    dr.register(op, rule)
+    function = dr.wrap(kernel, rule) if wrapped else op
+    compiled = torch.compile(lambda x: function(x, 1), backend="aot_eager", fullgraph=True)
+    for rows in (5, 6, 7, 6):
+        x = randn(rows, 2)
+        assert_same(compiled(spread(x, mesh, Shard(0))), kernel(x, 1))
+
+
+class OwnAllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, term, reduce, expects):
+        ctx.reduce = reduce if expects == "term" else lambda tensor: None
+        reduce(total := term.clone())
+        return total
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.reduce(grad := grad.clone())
+        return grad, None, None
+
+
+def own_sum(expects, reduce):
+    def collective(shard, x):
+        return OwnAllReduce.apply(x.sin().sum(1), reduce, expects)
+
+    rule = f"x[m v] -> [m]; collective v; backward {expects}"
+    return dr.wrap(lambda x: x.sin().sum(1), rule, collective=collective)
+
+
+def assert_sums_rows(function, mesh, grad=True):
+    """A late rank shows whether the others wait for it."""
+    x = randn(3, 4).requires_grad_(grad)
+    for _ in range(3):
+        dx = spread(x, mesh, Shard(1), grad=grad)
+        time.sleep(0.02 * dist.get_rank())
+        assert_same(out := function(dx), x.sin().sum(1))
+        if grad:
+            time.sleep(0.02 * dist.get_rank())
+            out.backward(spread(torch.ones(3).double(), mesh, R))
+            assert_same(dx.grad, x.cos())
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("expects", ["whole", "term"])
+def test_a_graph_waits_for_a_functions_own_all_reduce(mesh, expects, backend):
+    wrapped = own_sum(expects, dist.all_reduce)
+    assert_sums_rows(torch.compile(lambda x: wrapped(x), backend=backend, fullgraph=True), mesh)
+
+
+def test_a_graph_waits_for_an_ops_own_all_reduce(mesh):
+    def collective(shard, x):
+        dist.all_reduce(total := x.sin().sum(1), dist.ReduceOp.SUM, group=mesh.get_group())
+        return total
+
+    op = Kernel("f(Tensor x) -> Tensor", lambda x: x.sin().sum(1)).op
+    dr.register(op, "x[m v] -> [m]; collective v", collective=collective)
+    compiled = torch.compile(lambda x: op(x), backend="aot_eager", fullgraph=True)
+    assert_sums_rows(compiled, mesh, grad=False)
+
+
+def test_a_collective_that_no_graph_can_hold_runs_eagerly(mesh):
+    wrapped = own_sum("term", lambda tensor: dist.all_reduce(tensor, async_op=True).wait())
+    assert_sums_rows(torch.compile(lambda x: wrapped(x), backend="aot_eager"), mesh)
+    whole = torch.compile(lambda x: wrapped(x) * 1, backend="aot_eager", fullgraph=True)
+    with pytest.raises(dr.ShardingError, match="c10d::allreduce_, which a compiled graph cannot"):
+        assert_sums_rows(whole, mesh)
 
 
 def test_a_wrong_fake_is_refused(mesh):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import io
 import pickle
 import sys
@@ -201,9 +202,9 @@ def test_a_parameter_that_only_a_reentrant_checkpoint_uses_is_refused(mesh):
             lambda x, use=use: checkpoint(lambda x: x @ use(), x, use_reentrant=True),
             "x[m _] -> [m _]",
         )
-        for _ in range(3):
+        for _ in range(2):
             with pytest.raises(dr.ShardingError, match=r"shape \(3, 3\) that needs a gradient"):
-                wrapped(x)
+                wrapped(x).sum().backward()
 
 
 def test_a_function_may_read_arguments_constants_and_leaves_of_its_own(mesh):
@@ -218,7 +219,7 @@ def test_a_function_may_read_arguments_constants_and_leaves_of_its_own(mesh):
                 leaf = x.detach().requires_grad_()
                 out = leaf[:, :3].sin() * gain.detach()
             ctx.save_for_backward(*torch.autograd.grad(out, leaf, torch.ones_like(out)))
-            return out.detach() + 0 * leaf
+            return out.detach().type_as(gain) + 0 * leaf + torch.zeros_like(gain)
 
         @staticmethod
         def backward(ctx, grad):
@@ -233,6 +234,45 @@ def test_a_function_may_read_arguments_constants_and_leaves_of_its_own(mesh):
     gain = gain.cpu()
     kernel(*wholes).sum().backward()
     assert_same([t.grad for t in shards], [t.grad for t in wholes])
+
+
+@pytest.mark.parametrize("form", ["eager", "checkpointed", "fake"])
+def test_a_function_may_differentiate_a_detached_argument(mesh, form):
+    def forces(x, w):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad((x @ w).sin().sum(), x, create_graph=True)[0]
+
+    fake = (lambda x, w: x * 1) if form == "fake" else None
+    step = dr.wrap(forces, "x[m _], w[_ _] -> [m _]", fake=fake)
+    if form == "checkpointed":
+        step = functools.partial(checkpoint, step, use_reentrant=False)
+    x, w = randn(8, 3), randn(3, 2).requires_grad_()
+    dw = spread(w, mesh, R, grad=True)
+    found = (in_form(step, "fullgraph") if fake else step)(spread(x, mesh, S0), dw)
+    for out in (found, expected := forces(x, w)):
+        out.square().sum().backward()
+    assert_same([found, dw.grad], [expected, w.grad])
+
+
+def test_a_parameter_is_captured_even_if_its_memory_is_an_argument(mesh):
+    weight = torch.nn.Parameter(randn(3, device=mesh.device_type))
+    wrapped = dr.wrap(lambda x, w: x * weight, "x[m _], w[_] -> [m _]")
+    with pytest.raises(dr.ShardingError, match="needs a gradient and is not an argument"):
+        wrapped(spread(randn(8, 3), mesh, S0), DTensor.from_local(weight, mesh, [R]))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("write", ["batch_norm", "data"])
+def test_a_write_that_torch_does_not_count_is_refused_in_every_form(mesh, form, write):
+    def kernel(x, mean, variance):
+        if write == "data":
+            mean.data.add_(1)
+        return F.batch_norm(x, mean, variance, training=write == "batch_norm")
+
+    wrapped = in_form(dr.wrap(kernel, "x[_ c], mean[c], variance[c] -> [_ c]"), form)
+    statistics = [spread(torch.ones(2).double(), mesh, R) for _ in range(2)]
+    with pytest.raises(dr.ShardingError, match="wrote to mean"):
+        wrapped(spread(randn(64, 2), mesh, S1), *statistics)
 
 
 def add_noise(x, generator):
@@ -266,21 +306,6 @@ def test_a_generator_that_the_function_makes_gives_fixed_numbers(mesh):
     wrapped = dr.wrap(kernel, "x[m _] -> [m _]")
     for _ in range(3):
         assert_same(wrapped(spread(x, mesh, S0)), kernel(x))
-
-
-@pytest.mark.parametrize("form", ["eager", "fullgraph"])
-@pytest.mark.parametrize("same", [lambda x: x, lambda x: x.view_as(x)], ids=["itself", "view"])
-def test_an_idle_rank_that_returns_its_argument_shares_no_memory(mesh, form, same):
-    def kernel(x, start):
-        rows = torch.arange(len(x), device=x.device)[:, None] + start
-        return same(x) if start >= 2 else x + (rows < 2)
-
-    wrapped = in_form(dr.wrap(kernel, "x[m n] -> [m n]; start += offset(m)"), form)
-    x = randn(3, 4)
-    dx = spread(x, mesh, S1).t()
-    out = wrapped(dx, 0).mul_(2)
-    assert_same([out, dx], [kernel(x.t(), 0) * 2, x.t()])
-    assert_same_on_all_ranks(out.stride())
 
 
 def test_an_untagged_op_that_draws_is_refused(mesh):

@@ -177,3 +177,76 @@ def test_an_op_that_is_idle_at_some_offsets(mesh):
     op = Kernel("f(Tensor x, int start) -> Tensor", head).op
     dr.register(op, "x[m _] -> [m _]; start += offset(m)")
     assert_agreed(op(spread(randn(4, 3), mesh, S0), 0))
+
+
+@pytest.mark.parametrize("form", ["eager", "compiled"])
+@pytest.mark.parametrize("same", [lambda x: x, lambda x: x.view_as(x)], ids=["itself", "view"])
+def test_an_idle_rank_that_returns_its_argument_shares_no_memory(mesh, form, same):
+    def kernel(x, start):
+        rows = torch.arange(len(x), device=x.device)[:, None] + start
+        return same(x) if start >= 2 else x + (rows < 2)
+
+    wrapped = dr.wrap(kernel, "x[m n] -> [m n]; start += offset(m)")
+    if form == "compiled":
+        torch.compiler.reset()
+        wrapped = torch.compile(wrapped, backend="aot_eager", fullgraph=True)
+    x = randn(3, 4)
+    dx = spread(x, mesh, S1).t()
+    out = wrapped(dx, 0).mul_(2)
+    assert_same([out, dx], [kernel(x.t(), 0) * 2, x.t()])
+    assert_same_on_all_ranks(out.stride())
+
+
+def test_a_rank_that_float_gates_leave_idle_runs_the_same_backward(mesh):
+    def expert(x, gate, w):
+        return x + gate * (x @ w) if gate.any() else x
+
+    gate = torch.tensor([[1.0], [2.0], [0.0], [0.0]]).double()
+    wholes = [randn(4, 2).requires_grad_(), gate, randn(2, 2).requires_grad_()]
+    shards = [spread(t, mesh, S0, grad=t.requires_grad) for t in wholes]
+    wrapped, results = dr.wrap(expert, "x[m _], gate[m _], w[_ _] -> [m _]"), []
+    for function, (x, gate, w) in ((wrapped, shards), (expert, wholes)):
+        h = x * 1
+        function(h, gate, w).relu_().sum().backward()
+        results.append([h, x.grad, w.grad])
+    assert_same(*results)
+
+
+def test_an_idle_rank_may_return_one_tensor_twice(mesh):
+    def kernel(x, used):
+        zeros = torch.zeros_like(x)
+        return (x * used, 2 * x * used) if used.any() else (zeros, zeros)
+
+    x, used = randn(4), torch.tensor([True, True, False, False])
+    a, b = dr.wrap(kernel, "x[m], used[m] -> [m], [m]")(spread(x, mesh, S0), spread(used, mesh, S0))
+    assert_same([a.add_(1), b], [x * used + 1, 2 * x * used])
+
+
+@pytest.mark.parametrize("detach", [torch.Tensor.detach, lambda x: x.detach()[:, :]])
+def test_a_detached_argument_gets_no_history_from_a_later_write(mesh, detach):
+    def gradient(function, x):
+        h = x * 1
+        constant = function(h)
+        h += x
+        return torch.autograd.grad((constant * x).sum(), x)
+
+    x = randn(4, 2).requires_grad_()
+    wrapped = dr.wrap(lambda x: detach(x), "x[m n] -> [m n]")
+    assert_same(gradient(wrapped, spread(x, mesh, S0, grad=True)), gradient(detach, x))
+
+
+def test_a_write_may_not_replace_the_backward_of_a_functions_view(mesh):
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad
+
+    x = spread(randn(4), mesh, S0, grad=True)
+    reverse = dr.wrap(Reverse, "_0[m] -> [m]")
+    assert_same(torch.autograd.grad(reverse(x * 1).sum(), x), [-torch.ones(4).double()])
+    with pytest.raises(RuntimeError, match="view was created inside a custom Function"):
+        reverse(x * 1).relu_()
