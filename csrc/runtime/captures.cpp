@@ -200,8 +200,9 @@ void CaptureWatch::refuse_generators(const std::vector<at::Generator>& arguments
         std::ranges::find(arguments, generator) == arguments.end()) {
       throw ContractError(
           "drew random numbers from a torch.Generator that is not an argument, so equal seeds "
-          "would repeat them in every shard. Add '; random' to the rule, and pass the generator as "
-          "an argument or use the default one. For fixed numbers, make the generator inside the "
+          "would repeat them in every shard. Add '; random' to the rule, and use the default "
+          "generator or "
+          "pass this one as an argument. For fixed numbers, make the generator inside the "
           "function.");
     }
   }

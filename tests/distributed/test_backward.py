@@ -56,7 +56,7 @@ def test_ranks_that_use_different_weights_of_a_list(mesh, order):
     )
     ws = [randn(3, 3, seed=seed, device=x.device).requires_grad_() for seed in range(3)]
     dx, dids = spread(x, mesh, S0), spread(ids, mesh, S0)
-    found = derivatives(lambda: wrapped(dx, dids, ws).full_tensor(), ws, order)
+    found = derivatives(lambda: wrapped(dx, dids, ws), ws, order)
     torch.testing.assert_close(found, derivatives(lambda: experts(x, ids, ws), ws, order))
 
 

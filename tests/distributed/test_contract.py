@@ -173,7 +173,9 @@ def test_a_captured_parameter_is_refused_whenever_it_needs_a_gradient(mesh, befo
     project = in_form(dr.wrap(lambda x: layer(x), "x[m _] -> [m _]", fake=fake), form)
     x = spread(randn(8, 3), mesh, S0)
     layer.requires_grad_(before != "frozen")
-    with torch.set_grad_enabled(before != "no_grad"):
+    # Otherwise torch 2.11 goes on using the graph of a frozen parameter, with or without a rule.
+    guarding = torch._dynamo.config.patch(skip_tensor_guards_with_matching_dict_tags=False)
+    with guarding, torch.set_grad_enabled(before != "no_grad"):
         project(x)
     layer.requires_grad_(True)
     for given in (x, x.detach().requires_grad_()):
