@@ -17,5 +17,5 @@ def pytest_addoption(pluginmanager):
 
 @pytest.fixture(autouse=True)
 def seeded():
-    """A test draws the same inputs in every run, whichever tests ran before. TEST_SEED varies them."""
+    """A test draws the same inputs whichever tests ran before. TEST_SEED varies them."""
     torch.manual_seed(int(os.environ.get("TEST_SEED", "0")))

@@ -30,7 +30,8 @@ at::Tensor bytes_of(const at::Tensor& tensor) {
   return tensor.resolve_conj().resolve_neg().contiguous().unsqueeze(-1).view(at::kByte);
 }
 
-// aten tags dropout and attention as random even where these arguments switch that off.
+// aten tags dropout and attention as random, and has batch_norm write, even where these arguments
+// switch that off.
 bool is_switched_off(const c10::FunctionSchema& schema, c10::ArrayRef<const c10::IValue> inputs) {
   for (size_t i = 0; i < inputs.size() && i < schema.arguments().size(); ++i) {
     const std::string& name = schema.arguments()[i].name();
@@ -77,7 +78,8 @@ std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& record) {
       !is_switched_off(op->schema(), record.inputs())) {
     ++draws;
   }
-  if (op && writes != nullptr && !op->hasTag(at::Tag::inplace_view)) {
+  if (op && writes != nullptr && !op->hasTag(at::Tag::inplace_view) &&
+      !is_switched_off(op->schema(), record.inputs())) {
     note_writes(op->schema(), record.inputs());
   }
   return nullptr;

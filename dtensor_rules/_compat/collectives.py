@@ -28,8 +28,9 @@ class _Rewriting(TorchFunctionMode):
             return func(*args, **kwargs)
         if "op" in named:
             named["op"] = functional.REDUCE_OP_TO_STR[named["op"]]
+        rewritten: Any = functional.traceable_collective_remaps[func]
         with torch.no_grad():  # autograd does not see the original either
-            functional.traceable_collective_remaps[func](**named)
+            rewritten(**named)
         return None
 
 

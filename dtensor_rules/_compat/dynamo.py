@@ -10,6 +10,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch.distributed.tensor import DTensor
 
+from dtensor_rules._compat import symbols
 from dtensor_rules._compat.tracing import hidden_from_dynamo
 from dtensor_rules._errors import ShardingError
 
@@ -56,6 +57,12 @@ def forbids_graph_breaks() -> bool:
     return tracer is not None and bool(tracer.one_graph or tracer.error_on_graph_break)
 
 
+def _guard_if_fixed(builder: GuardBuilder, guard: Any, size: Any) -> None:
+    """An open size has guards of its own, unless the rest of the trace has fixed it."""
+    if symbols.is_fixed(size):
+        builder.EQUALS_MATCH(guard)
+
+
 def guard_global_sizes() -> None:
     """Dynamo guards on a DTensor's shard alone, which may keep its size while the whole changes.
     Offsets, means and the other ranks' parts would then be those of the older call."""
@@ -67,9 +74,10 @@ def guard_global_sizes() -> None:
         if isinstance(given.fake, DTensor) and given.source not in done:
             done.add(given.source)
             for dim in {getattr(placement, "dim", None) for placement in given.fake.placements}:
-                if dim is not None and isinstance(given.fake.shape[dim], int):
-                    size = TensorPropertySource(given.source, TensorProperty.SIZE, dim)
-                    install_guard(size.make_guard(GuardBuilder.EQUALS_MATCH))
+                if dim is not None:
+                    source = TensorPropertySource(given.source, TensorProperty.SIZE, dim)
+                    guard = functools.partial(_guard_if_fixed, size=given.fake.shape[dim])
+                    install_guard(source.make_guard(guard))
 
 
 def _failures() -> set[str]:

@@ -25,10 +25,14 @@ def _free(size: Any) -> set[Any]:
     return set() if isinstance(size, int) else set(size.node.expr.free_symbols)
 
 
+def is_fixed(size: Any) -> bool:
+    return not _free(size)
+
+
 def pin_alike(global_shape: Iterable[Any], local_shape: Iterable[Any]) -> None:
     """Fixes a shard's size where the global one is fixed. AOTAutograd would do so only after it has
     counted a result's open sizes, and then takes the wrong outputs for that result's parts."""
-    pinned([own for size, own in zip(global_shape, local_shape, strict=True) if not _free(size)])
+    pinned([own for size, own in zip(global_shape, local_shape, strict=True) if is_fixed(size)])
 
 
 def pin_all_but(sizes: Iterable[Any], kept: Iterable[Any]) -> None:

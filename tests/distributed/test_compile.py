@@ -313,13 +313,55 @@ def test_one_op_follows_a_shape_argument_that_changes(mesh):
         assert_same(compiled(spread(x, mesh, Shard(0))), x)
 
 
-def test_one_op_takes_a_size_of_its_own_operand(mesh):
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_one_op_takes_a_size_of_its_own_operand(mesh, dim, dynamic):
     scale = dr.wrap(lambda x, n: x / n, "x[m _] -> [m _]", fake=lambda x, n: x * 1)
-    torch.compiler.reset()
-    compiled = torch.compile(lambda x: scale(x, x.shape[1]), backend="aot_eager", dynamic=True)
-    for rows in (6, 8, 10):
-        x = randn(rows, rows + 1)
-        assert_same(compiled(spread(x, mesh, Shard(0))), x / (rows + 1))
+    compiled = torch.compile(lambda x: scale(x, x.shape[dim]), backend="aot_eager", dynamic=dynamic)
+    for rows in (6, 8, 7, 5):
+        x = randn(rows, 5 if dim == 0 else rows + 1)
+        assert_same(compiled(spread(x, mesh, Shard(0))), x / x.shape[dim])
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_buffer_of_one_op_gets_no_history(mesh, backend):
+    def kernel(x, total):
+        total.add_(x.detach())
+        return x.sin()
+
+    wrapped = dr.wrap(kernel, "x[m n], total[m n] -> [m n]", mutates="total", fake=torch.add)
+    compiled = torch.compile(lambda *args: wrapped(*args), backend=backend, fullgraph=True)
+    x = randn(6, 4)
+    dx, total = spread(x, mesh, Shard(0), grad=True), spread(x * 0, mesh, Shard(0))
+    for step in (1, 2, 3):
+        compiled(dx, total).sum().backward()
+        assert_same([dx.grad, total], [step * x.cos(), step * x])
+        assert not total.requires_grad
+
+
+def test_one_op_gives_a_history_only_to_the_argument_that_its_fake_returns(mesh):
+    def step(fake, x):
+        fill = dr.wrap(lambda x, out: out.add_(x.sin()), rule, mutates="out", fake=fake)
+
+        def run(x):
+            fill(x, out := torch.zeros_like(x))
+            return out * 2
+
+        return torch.compile(run, backend="aot_eager", fullgraph=True)(x)
+
+    rule, x = "x[m], out[m] -> [m]", spread(randn(8), mesh, Shard(0), grad=True)
+    assert_same(torch.autograd.grad(step(lambda x, out: out, x).sum(), x), [2 * randn(8).cos()])
+    with pytest.raises(dr.ShardingError, match="computed out from a tensor that needs a gradient"):
+        step(torch.add, x)
+
+
+def test_two_equal_calls_of_one_op(mesh):
+    sine = dr.wrap(lambda x: x.sin(), "x[m] -> [m]", fake=torch.empty_like)
+    compiled = torch.compile(lambda x: sine(x) + 2 * sine(x), backend="aot_eager", fullgraph=True)
+    x = spread(randn(8), mesh, Shard(0), grad=True)
+    loss = compiled(x).sum()
+    for keep in (True, False):
+        assert_same(torch.autograd.grad(loss, x, retain_graph=keep), [3 * randn(8).cos()])
 
 
 @pytest.mark.parametrize("form", ["eager", "checkpointed", "compiled"])
@@ -370,7 +412,7 @@ def test_one_op_runs_its_function_once_for_both_passes(mesh, backend):
         assert calls == [True, True]
     assert_same(*gradients)
     compiled(*shards)
-    assert not sys.modules["dtensor_rules.sharding._as_op"]._graphs
+    assert not sys.modules["dtensor_rules.sharding._kernel_op"]._graphs
 
 
 @pytest.mark.parametrize("inside", [False, True])

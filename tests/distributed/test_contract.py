@@ -21,7 +21,6 @@ from tests.distributed.pointers import copy_by_pointer
 from tests.distributed.support import (
     Kernel,
     assert_same,
-    assert_same_on_all_ranks,
     collectives,
     randn,
     spread,
@@ -275,6 +274,16 @@ def test_a_write_that_torch_does_not_count_is_refused_in_every_form(mesh, form, 
     statistics = [spread(torch.ones(2).double(), mesh, R) for _ in range(2)]
     with pytest.raises(dr.ShardingError, match="wrote to mean"):
         wrapped(spread(randn(64, 2), mesh, S1), *statistics)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_norm_in_eval_mode_writes_nothing(mesh, form):
+    def kernel(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=False)
+
+    wholes = randn(8, 2), randn(2), randn(2).abs()
+    shards = [spread(t, mesh, S0 if t.ndim == 2 else R) for t in wholes]
+    assert_same(in_form(dr.wrap(kernel, "x[m _] -> [m _]"), form)(*shards), kernel(*wholes))
 
 
 def add_noise(x, generator):
