@@ -100,7 +100,7 @@ class GradientMarks final : public torch::autograd::FunctionPreHook {
 void refuse_captured(c10::ArrayRef<at::Tensor> tensors, const Node* entry,
                      c10::ArrayRef<const at::Tensor*> shards) {
   for_each_leaf(tensors, entry, [&](const at::Tensor& leaf) {
-    // A parameter is also an operand if it is passed as a plain tensor, or by from_local.
+    // from_local gives a shard the memory of a parameter.
     const bool made =
         !host->is_parameter(leaf) && std::ranges::any_of(shards, [&](const at::Tensor* shard) {
           return shard != nullptr && (leaf.is_same(*shard) || lies_within(leaf, *shard));

@@ -185,7 +185,14 @@ void Frame::check_captured(std::span<const Result> results) const {
       ends.push_back(*shards_[i]);
     }
   }
-  refuse_captured(ends, entry_.function.get(), shards_);
+  // A trainable plain operand may be captured too, and then looks like a leaf made of its shard.
+  c10::SmallVector<const at::Tensor*, 8> detachable;
+  for (size_t i = 0; i < shards_.size(); ++i) {
+    if (operands_[i].distribution || !operands_[i].tensor.requires_grad()) {
+      detachable.push_back(shards_[i]);
+    }
+  }
+  refuse_captured(ends, entry_.function.get(), detachable);
   if (!unseen_leaves_.empty()) {
     forbid_gradients(unseen_leaves_, ends, entry_.function.get(), name());
   }

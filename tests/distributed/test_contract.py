@@ -260,6 +260,10 @@ def test_a_parameter_is_captured_even_if_its_memory_is_an_argument(mesh):
     wrapped = dr.wrap(lambda x, w: x * weight, "x[m _], w[_] -> [m _]")
     with pytest.raises(dr.ShardingError, match="needs a gradient and is not an argument"):
         wrapped(spread(randn(8, 3), mesh, S0), DTensor.from_local(weight, mesh, [R]))
+    weight = weight.detach().requires_grad_()
+    wrapped = dr.wrap(lambda x, w: x * weight, "x[m _], w[_] -> [m _]; plain w")
+    with pytest.raises(dr.ShardingError, match="needs a gradient and is not an argument"):
+        wrapped(spread(randn(8, 3), mesh, S0), weight)
 
 
 @pytest.mark.parametrize("form", FORMS)
