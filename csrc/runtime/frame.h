@@ -148,6 +148,7 @@ class Frame {
   size_t next_step_ = 0;
   const CallKernel* running_ = nullptr;
   uint32_t whole_gradient_ = 0;
+  mutable std::optional<bool> may_diverge_;  // each result asks, and all operands have a say
 
   std::shared_ptr<Peers> peers_;
   at::Tensor seed_;

@@ -230,8 +230,11 @@ std::optional<size_t> Frame::operand_holding(const at::Tensor& tensor) {
 // another branch on an idle rank.
 bool Frame::ranks_may_diverge() const {
   const auto routes = [](const Sharded& operand) { return !is_differentiable(operand.local); };
-  return program().divided() &&
-         (program().tells_ranks_apart() || (!is_op() && std::ranges::any_of(operands_, routes)));
+  if (!may_diverge_) {
+    may_diverge_ = program().divided() && (program().tells_ranks_apart() ||
+                                           (!is_op() && std::ranges::any_of(operands_, routes)));
+  }
+  return may_diverge_.value_or(false);
 }
 
 // The order of a result's dims in memory. All ranks must find the same, and none sees another's.
