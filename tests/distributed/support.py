@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _KINDS = ("all_gather", "all_reduce", "reduce_scatter", "all_to_all", "broadcast")
 _SPELLINGS = {"allgather": "all_gather", "allreduce": "all_reduce", "alltoall": "all_to_all"}
+FORMS = ["eager", "compiled", "fullgraph"]
 _namespaces = itertools.count()
 
 
@@ -174,3 +175,10 @@ def _facts(value):
         assert type(value) is torch.Tensor
         return tuple(value.shape)
     return value
+
+
+def in_form(function, form):
+    if form == "eager":
+        return function
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager", fullgraph=form == "fullgraph")
