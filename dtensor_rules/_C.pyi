@@ -73,6 +73,7 @@ class ResultPlace:
     shape: list[int]
     layout: Layout
     destination: Layout
+    finished: bool  # it is reduced at once, though no clause asks for that
     scaled: bool
 
 class FactorShare:
@@ -87,10 +88,8 @@ class Plan:
     def __init__(
         self,
         rule: Rule,
-        mesh: Sequence[int],
-        tensors: Sequence[
-            tuple[str, str, int, int, Sequence[int], int, Layout, int, bool, bool, bool, bool]
-        ],
+        meshes: Sequence[Sequence[int]],
+        tensors: Sequence[tuple[Any, ...]],
         integers: dict[str, int],
         numbers: set[str],
         results: Sequence[ResultKind],
@@ -111,12 +110,15 @@ class Plan:
         local_shape: Sequence[int] | None,
         coordinate: Sequence[int],
         /,
+        floating: bool | None = None,
     ) -> ResultPlace: ...
+    def mesh_index(self, element: int, /) -> int: ...
     def shares(self, coordinate: Sequence[int], /) -> list[FactorShare]: ...
 
 class MoveReport:
     tensor: str
     kind: str
+    mesh: int
     mesh_dim: int
     bytes: float
     communicates: bool
@@ -131,6 +133,8 @@ class Program:
     communicates: bool
     communicates_after_kernel: bool
     divided: bool
+    is_idle: bool
+    leaves_ranks_idle: bool
     reseeds: bool
     runs_collective: bool
     set_ints: list[SetInt]
@@ -175,7 +179,7 @@ class Prepared:
         self,
         plan: Plan,
         name: str,
-        distributions: Sequence[Distribution],
+        distributions: Sequence[Sequence[Distribution]],  # by mesh
         traced: bool,
         positional_count: int,
         keywords: tuple[str, ...],
@@ -228,6 +232,7 @@ class Snapshot:
 def use_dtensor(helpers: object, /) -> None: ...
 def distribution(dtensor: torch.Tensor, /) -> Distribution: ...
 def hides_dtensor(value: object, /) -> bool: ...
+def keep_gradients_plain(op: str, /) -> None: ...
 def set_observed(observed: bool, /) -> None: ...
 def set_strict(strict: bool, /) -> None: ...
 def is_strict() -> bool: ...

@@ -26,6 +26,7 @@ class Binder {
       operand.tensor = tensor;
       operand.pattern = rule_->find_operand(tensor->name);
       operand.shared = call_->zipped && tensor->index == kNotInList;
+      problem_.mesh = operand.shared || tensor->plain ? problem_.mesh : tensor->mesh;
     }
     problem_.ranks_known = match_dims();
     if (problem_.ranks_known) {
@@ -37,7 +38,7 @@ class Binder {
       result.shared = call_->zipped && call_->results[i] == ResultKind::kTensor;
       if (problem_.ranks_known) {
         expand(result, spans_);
-        std::ranges::for_each(result.dims, [&](BoundDim& dim) { copy_factor_sizes(dim); });
+        std::ranges::for_each(result.dims, [&](BoundDim& dim) { size_result(dim); });
         check_result_index(result, i);
       }
     }
@@ -177,6 +178,41 @@ class Binder {
     }
   }
 
+  // The size of a block, if `dim` is a factor followed by numbers or by sizes from arguments.
+  [[nodiscard]] std::optional<Size> block_of(const BoundDim& dim) const {
+    if (dim.extents.size() < 2 || dim.extents[0].factor == kNoFactor) {
+      return std::nullopt;
+    }
+    Size block = 1;
+    for (size_t i = 1; i < dim.extents.size(); ++i) {
+      const Extent& extent = dim.extents[i];
+      if (!extent.size ||
+          (extent.factor == kNoFactor ? dim.written->parts[i].constant == 0
+                                      : origins_[extent.factor].second == nullptr)) {
+        return std::nullopt;
+      }
+      block = block * *extent.size;
+    }
+    return block;
+  }
+
+  // A result's last block is as short as an operand's, in proportion and rounded up. An operand
+  // with blocks of the same size has the first say.
+  void size_result(BoundDim& dim) const {
+    copy_factor_sizes(dim);
+    const std::optional<Size> block = block_of(dim);
+    for (const Operand& operand : problem_.operands) {
+      for (const BoundDim& model : operand.dims) {
+        if (block && model.shortfall > 0 && model.extents[0].factor == dim.extents[0].factor) {
+          const Size own = block_of(model).value_or(1);
+          if (own == *block || !(dim.shortfall > 0)) {
+            dim.shortfall = model.shortfall * *block / own;
+          }
+        }
+      }
+    }
+  }
+
   // The product of the sizes that are known, and the extents whose sizes are not.
   std::pair<Size, std::vector<Extent*>> known_part(BoundDim& dim) const {
     copy_factor_sizes(dim);
@@ -229,8 +265,9 @@ class Binder {
       }
       const auto [known, unknown] = known_part(operand.dims[dim]);
       if (unknown.size() == 1 && unknown[0]->factor != kNoFactor && (size == 1) == ones &&
-          known > 0 && size % known == 0) {
-        problem_.factors[unknown[0]->factor].size = size / known;
+          known > 0 && (size % known == 0 || block_of(operand.dims[dim]))) {
+        problem_.factors[unknown[0]->factor].size =
+            size % known == 0 ? size / known : size / known + 1;
         origins_[unknown[0]->factor] = {operand.tensor, nullptr};
         learned = true;
       }
@@ -243,6 +280,11 @@ class Binder {
     const auto [known, unknown] = known_part(dim);
     const auto factor = std::ranges::find_if(
         dim.extents, [](const Extent& extent) { return extent.factor != kNoFactor; });
+    if (const auto block = block_of(dim);
+        block && unknown.empty() && known > size && *block > known - size) {
+      dim.shortfall = known - size;
+      return;
+    }
     if (factor != dim.extents.end() && factor->size && size == 1 && !(known == 1)) {
       dim.broadcasts = factor->factor;
       dim.extents = {{kNoFactor, 1}};

@@ -34,6 +34,8 @@ struct TensorArgument {
   bool plain = false;             // it is no DTensor
   bool admitted = true;  // false for a plain tensor that nothing says is equal on all ranks
   size_t first = 0;      // the first tensor of the call that is this very tensor
+  bool floating = false;
+  size_t mesh = 0;  // among the call's
 
   [[nodiscard]] bool mutated() const { return access == Access::kMutate; }
   [[nodiscard]] std::string label() const {
@@ -46,16 +48,17 @@ enum class ResultKind : uint8_t { kTensor, kList, kUnknown };
 
 // All that a plan may depend on. Every rank knows the same Call, so every rank makes the same plan.
 struct Call {
-  Mesh mesh;
+  std::vector<Mesh> meshes;              // only under `zip` may there be several
   std::vector<TensorArgument> tensors;   // None is left out
   std::map<std::string, Size> integers;  // that the rule names, by label; None is left out
   std::set<std::string> numbers;         // arguments that hold a number in the place of a tensor
   std::vector<ResultKind> results;
-  std::string whole_because;     // if not empty, why nothing may be split
-  bool is_op = false;            // it runs below autograd, and its schema can be trusted
-  bool declares_writes = false;  // it writes only where `access` says so
-  bool zipped = false;           // each element of the lists is a problem of its own
-  bool split_alike = false;      // a mesh dim splits either all of those problems or none
+  std::string whole_because;       // if not empty, why nothing may be split
+  bool is_op = false;              // it runs below autograd, and its schema can be trusted
+  bool declares_writes = false;    // it writes only where `access` says so
+  bool derives_gradients = false;  // of any tensor; the plan fills this in
+  bool zipped = false;             // each element of the lists is a problem of its own
+  bool split_alike = false;        // a mesh dim splits either all of those problems or none
 };
 
 }  // namespace dtensor_rules

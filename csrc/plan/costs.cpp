@@ -75,7 +75,8 @@ void Costs::note_arrival(const Operand& operand, int dim, int factor, const Size
 bool Costs::is_open(int mesh_dim, Choice choice) const {
   if (choice.kind != Choice::Kind::kLinear) {
     return choice.kind == Choice::Kind::kReplicate ||
-           problem_->factors[choice.index].whole_because.empty();
+           (problem_->factors[choice.index].whole_because.empty() &&
+            (!choice.joint || (*mesh_)[mesh_dim] > 1));
   }
   // A sum may wait only behind reductions that commute with it.
   const auto commutes = [](Pending pending) { return pending <= Pending::kAverage; };

@@ -15,19 +15,23 @@ struct Move {
     kAllGather,
     kAllReduce,
     kReduceScatter,
-    kAllToAll
+    kAllToAll,
+    // Dim `made.dim` has `made.pieces` equal parts, and the mesh dim as many groups of neighbours.
+    kSelect,  // keeps the part of the rank's group
+    kPad      // puts it back in its place, among zeros
   };
 
   Kind kind = Kind::kSlice;
   int mesh_dim = 0;
   Cut undone;                        // kAllGather, kAllToAll
-  Cut made;                          // kSlice, kReduceScatter, kAllToAll
+  Cut made;                          // kSlice, kReduceScatter, kAllToAll, kSelect, kPad
   Pending pending = Pending::kNone;  // kToPartial, kAllReduce, kReduceScatter
   Size joined_length;                // of undone.dim after the move, given a coordinate
   double bytes = 0;                  // that the busiest rank sends, by ring algorithms
+  bool finishes = false;             // it reduces a result that must not stay Partial
 
   [[nodiscard]] bool communicates() const {
-    return kind != Kind::kSlice && kind != Kind::kToPartial;
+    return kind >= Kind::kAllGather && kind <= Kind::kAllToAll;
   }
 };
 

@@ -34,6 +34,9 @@ std::vector<Choice> unrestricted_choices(const Problem& problem) {
     if (problem.factors[i].whole_because.empty()) {
       choices.push_back({Choice::Kind::kSplit, i});
     }
+    if (problem.factors[i].outer != kNoFactor) {
+      choices.push_back({Choice::Kind::kSplit, i, /*joint=*/true});
+    }
   }
   for (int i = 0; std::cmp_less(i, problem.linear.size()); ++i) {
     if (problem.linear[i].closed_because.empty() && !problem.linear[i].operands.empty()) {
@@ -47,13 +50,32 @@ std::string name_of(const Problem& problem, Choice choice) {
   if (choice.kind == Choice::Kind::kLinear) {
     return problem.linear[choice.index].name;
   }
-  return choice.kind == Choice::Kind::kSplit ? problem.factors[choice.index].name : "";
+  if (choice.kind == Choice::Kind::kReplicate) {
+    return "";
+  }
+  const Factor& factor = problem.factors[choice.index];
+  return choice.joint ? concat("(", problem.factors[factor.outer].name, " ", factor.name, ")")
+                      : factor.name;
+}
+
+[[noreturn]] void refuse_plain(const TensorArgument& tensor) {
+  throw ShardingError(concat(
+      tensor.label(), " is a plain tensor of shape ", tensor.shape,
+      " among DTensors, so nothing says how it lies on the mesh. If it is this rank's shard or "
+      "replica, as a parallelized module's output is, pass DTensor.from_local(",
+      tensor.parameter,
+      ", mesh, placements), or give that module's style use_local_output=False. To split a whole "
+      "tensor that needs no gradient, or a new parameter, use distribute_tensor. If the rule is "
+      "yours, you can add '; plain ",
+      tensor.name,
+      "' to it. That assumes, unchecked, that every rank holds the whole tensor with the same "
+      "values, and is wrong for a rank's own batch."));
 }
 
 }  // namespace
 
 Place Place::dual() const {
-  Place dual{{layout.cuts, {}}, divided};
+  Place dual{{layout.cuts, {}}, divided, selections};
   for (int mesh_dim = 0; (divided >> mesh_dim) != 0; ++mesh_dim) {
     if ((divided >> mesh_dim & 1U) != 0 && layout.cut_on(mesh_dim) == nullptr &&
         layout.pending[mesh_dim] == Pending::kNone) {
@@ -70,21 +92,41 @@ Plan::Plan(std::shared_ptr<const Rule> rule, Call call)
   }
   for (TensorArgument& tensor : call_.tensors) {
     if (!tensor.admitted) {
-      throw ShardingError(concat(
-          tensor.label(), " is a plain tensor of shape ", tensor.shape,
-          " among DTensors. Make it a DTensor with distribute_tensor, or by parallelizing its "
-          "module. If the rule is yours and every rank holds the same values, you can instead add "
-          "'; plain ",
-          tensor.name, "' to the rule."));
+      refuse_plain(tensor);
     }
-    tensor.layout = canonical(std::move(tensor.layout), tensor.shape, call_.mesh);
+    tensor.layout = canonical(std::move(tensor.layout), tensor.shape, call_.meshes.at(tensor.mesh));
+    call_.derives_gradients = call_.derives_gradients || tensor.derives_gradient;
   }
+  check_meshes();
   bind_problems();
   choose_splits();
   if (parts_a_mutated_tensor()) {
     call_.whole_because = "a mutated tensor is passed twice, and must stay one tensor";
     bind_problems();
     choose_splits();
+  }
+}
+
+// Problems on different meshes can have nothing in common that the ranks would have to combine.
+void Plan::check_meshes() const {
+  if (call_.meshes.size() == 1) {
+    return;
+  }
+  const auto refuse = [](const auto&... what) {
+    throw ShardingError(concat("the lists hold tensors of several meshes, and ", what...,
+                               ". Make one call for each mesh."));
+  };
+  if (call_.split_alike) {
+    refuse("one stream of random numbers cannot suit them all");
+  }
+  if (std::ranges::count(call_.results, ResultKind::kTensor) > 0) {
+    refuse("a result that is no list cannot lie on them all");
+  }
+  for (const TensorArgument& tensor : call_.tensors) {
+    if (tensor.index == kNotInList && (tensor.derives_gradient || tensor.layout != Layout{})) {
+      refuse(tensor.label(), ", which serves them all, ",
+             tensor.derives_gradient ? "needs a gradient" : "is not replicated");
+    }
   }
 }
 
@@ -117,12 +159,14 @@ void Plan::bind_problems() {
   }
   for (const auto& tensors : members) {
     restrict_splits(*rule_, call_, problems_.emplace_back(bind_problem(*rule_, call_, tensors)));
-    moves_results_ = moves_results_ || problems_.back().destination != nullptr;
   }
 }
 
 // A sum over all the problems would count a replicated one once per rank if another were split.
 bool Plan::problems_must_agree() const {
+  if (problems_.size() == 1 || call_.meshes.size() > 1) {
+    return false;
+  }
   for (size_t i = 0; i < rule_->results.size(); ++i) {
     if (rule_->results[i].combine == Combine::kSum && call_.results[i] != ResultKind::kList) {
       return true;
@@ -134,11 +178,13 @@ bool Plan::problems_must_agree() const {
 }
 
 void Plan::choose_splits() {
-  const Mesh& mesh = call_.mesh;
-  const auto solve = [&](const std::vector<Demand>& demands) {
+  const Mesh& mesh = call_.meshes[0];
+  const auto solve = [&](std::vector<Demand> demands) {
     splits_.clear();
     for (const Problem& problem : problems_) {
-      std::optional<Split> split = find_split(problem, mesh, demands);
+      const Mesh& own = call_.meshes[problem.mesh];
+      demands.resize(own.size(), Demand::kAny);
+      std::optional<Split> split = find_split(problem, own, demands);
       if (!split) {
         return false;
       }
@@ -146,8 +192,8 @@ void Plan::choose_splits() {
     }
     return true;
   };
-  solve(std::vector<Demand>(mesh.size(), Demand::kAny));
-  if (problems_.size() == 1 || !problems_must_agree()) {
+  solve({});
+  if (!problems_must_agree()) {
     return;
   }
   std::vector<Demand> demands(mesh.size(), Demand::kReplicate);
@@ -161,6 +207,12 @@ void Plan::choose_splits() {
   while (!solve(demands)) {
     *std::ranges::find(demands.rbegin(), demands.rend(), Demand::kSplit) = Demand::kReplicate;
   }
+}
+
+size_t Plan::problem_of(int element) const {
+  return call_.zipped && element != kNotInList
+             ? std::min(static_cast<size_t>(element), problems_.size() - 1)
+             : 0;
 }
 
 std::vector<std::string> Plan::choices(size_t problem) const {
@@ -180,11 +232,12 @@ std::vector<std::string> Plan::possible_choices(size_t problem) const {
 }
 
 bool Plan::force(const std::vector<std::string>& choices) {
-  if (choices.size() != call_.mesh.size()) {
-    return false;
-  }
   std::vector<Split> splits;
   for (const Problem& problem : problems_) {
+    const Mesh& mesh = call_.meshes[problem.mesh];
+    if (choices.size() != mesh.size()) {
+      return false;
+    }
     const std::vector<Choice> known = unrestricted_choices(problem);
     std::vector<Choice> picked;
     for (const std::string& name : choices) {
@@ -195,7 +248,7 @@ bool Plan::force(const std::vector<std::string>& choices) {
       }
       picked.push_back(*found);
     }
-    auto best = Costs(problem, call_.mesh).best_split(picked);
+    auto best = Costs(problem, mesh).best_split(picked);
     if (!best) {
       return false;
     }
@@ -212,15 +265,16 @@ bool Plan::force(const std::vector<std::string>& choices) {
 double Plan::cost() const {
   double bytes = 0;
   for (size_t i = 0; i < problems_.size(); ++i) {
-    bytes += Costs(problems_[i], call_.mesh).price(splits_[i]).bytes;
+    bytes += Costs(problems_[i], mesh_of(i)).price(splits_[i]).bytes;
   }
   return bytes;
 }
 
-uint32_t Plan::divided_mesh_dims(const Split& split) const {
+uint32_t Plan::divided_mesh_dims(size_t problem) const {
+  const Mesh& mesh = mesh_of(problem);
   uint32_t bits = 0;
-  for (size_t mesh_dim = 0; mesh_dim < call_.mesh.size(); ++mesh_dim) {
-    if (split.choices[mesh_dim].kind != Choice::Kind::kReplicate && call_.mesh[mesh_dim] > 1) {
+  for (size_t mesh_dim = 0; mesh_dim < mesh.size(); ++mesh_dim) {
+    if (splits_[problem].choices[mesh_dim].kind != Choice::Kind::kReplicate && mesh[mesh_dim] > 1) {
       bits |= 1U << mesh_dim;
     }
   }
@@ -229,30 +283,51 @@ uint32_t Plan::divided_mesh_dims(const Split& split) const {
 
 Place Plan::operand(size_t tensor) const {
   const auto [problem, operand] = indices_.at(tensor);
-  return {operand_layout(problems_[problem], call_.mesh, splits_[problem], operand),
-          divided_mesh_dims(splits_[problem])};
+  const Problem& bound = problems_[problem];
+  const Split& split = splits_[problem];
+  Place place{operand_layout(bound, mesh_of(problem), split, operand), divided_mesh_dims(problem),
+              selections(bound, mesh_of(problem), split, bound.operands[operand])};
+  // It is a replica, and all that counts is whether some ranks do different work with it.
+  if (bound.operands[operand].shared && call_.meshes.size() > 1) {
+    place.divided = 0;
+    for (size_t other = 0; other < problems_.size() && place.divided == 0; ++other) {
+      place.divided = divided_mesh_dims(other) != 0 ? 1 : 0;
+    }
+  }
+  return place;
 }
 
 std::vector<FactorShare> Plan::shares(const Coordinate& coordinate) const {
   std::vector<FactorShare> shares;
   const std::vector<Factor>& factors = problems_[0].factors;
   for (int index = 0; std::cmp_less(index, factors.size()); ++index) {
-    const std::optional<Size>& size = factors[index].size;
-    if (!size) {
-      continue;
+    if (const std::optional<Size>& size = factors[index].size) {
+      shares.push_back({range_of(problems_[0], mesh_of(0), splits_[0], index, coordinate),
+                        factors[index].name, *size});
     }
-    FactorShare share{factors[index].name, *size, *size, 0, {}};
-    for (const Cut& cut : splits_[0].cuts) {
-      if (cut.dim == index) {
-        const Size full = ceil_div(share.local_size, call_.mesh[cut.mesh_dim]);
-        share.offset = share.offset + full * coordinate[cut.mesh_dim];
-        share.local_size = local_length(share.local_size, index, {cut}, call_.mesh, coordinate);
-        share.mesh_dims.push_back(cut.mesh_dim);
-      }
-    }
-    shares.push_back(std::move(share));
   }
   return shares;
+}
+
+// The first rank of a mesh dim always gets a part of whatever is left to cut.
+std::optional<Coordinate> Plan::busy_neighbour(size_t problem, const Coordinate& coordinate) const {
+  const Split& split = splits_.at(problem);
+  std::optional<Coordinate> busy;
+  for (const Cut& cut : split.cuts) {
+    const Coordinate& tried = busy ? *busy : coordinate;
+    if (range_of(problems_[problem], mesh_of(problem), split, cut.dim, tried).length == 0) {
+      busy = Coordinate(tried);
+      (*busy)[cut.mesh_dim] = 0;
+    }
+  }
+  return busy;
+}
+
+bool Plan::leaves_a_rank_idle(size_t problem) const {
+  const Split& split = splits_.at(problem);
+  return std::ranges::any_of(split.cuts, [&](const Cut& cut) {
+    return leaves_a_shard_empty(problems_[problem], mesh_of(problem), split, cut.dim);
+  });
 }
 
 uint32_t Plan::splitting_mesh_dims(bool collective_only) const {
@@ -271,14 +346,16 @@ bool Plan::shards_are_alike(int element) const {
   }
   const size_t problem = call_.zipped ? element : 0;
   const std::vector<Cut>& cuts = splits_.at(problem).cuts;
+  const Mesh& mesh = mesh_of(problem);
   return std::ranges::all_of(cuts, [&](const Cut& cut) {
     const Size size = problems_[problem].factors[cut.dim].size.value_or(0);
     int64_t parts = 1;
     for (const Cut& other : cuts) {
-      parts *= other.dim == cut.dim ? other.pieces * call_.mesh[other.mesh_dim] : 1;
+      parts *= other.dim == cut.dim ? other.pieces * mesh[other.mesh_dim] : 1;
     }
-    const bool alone = parts == call_.mesh[cut.mesh_dim];
-    return (alone && chunk_length(size, parts, parts - 1) > 1) || size % parts == 0;
+    const bool alone = parts == mesh[cut.mesh_dim];
+    return (alone && chunk_length(size, parts, parts - 1) > 1) ||
+           (size % parts == 0 && !problems_[problem].factors[cut.dim].ends_short());
   });
 }
 

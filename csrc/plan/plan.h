@@ -14,7 +14,8 @@ namespace dtensor_rules {
 // Where a tensor lies while the kernel runs.
 struct Place {
   Layout layout;
-  uint32_t divided = 0;  // a bit for each mesh dim whose ranks do different work on it
+  uint32_t divided = 0;              // a bit for each mesh dim whose ranks do different work on it
+  std::vector<Cut> selections = {};  // the kernel has only these parts of the shard
 
   // Where its gradient lies. Along the divided mesh dims, Replicate and Partial swap: each rank's
   // gradient of a replica is one term of a sum, and each term's gradient is the whole gradient.
@@ -24,18 +25,15 @@ struct Place {
 struct ResultPlace : Place {
   Shape shape;  // global
   Layout destination;
+  uint32_t finished = 0;  // a bit for each mesh dim on which it is reduced, though no clause asks
   // For `mean`, the rank's share of the elements that were averaged.
   Size share = 1;
   Size total = 1;
 };
 
-// One rank's part of a factor.
-struct FactorShare {
+struct FactorShare : Range {
   std::string name;
-  Size size;
-  Size local_size;
-  Size offset;
-  std::vector<int> mesh_dims;  // that cut it, outermost first
+  Size size;  // global
 };
 
 // How a call runs: the same on every rank. What differs among ranks takes a coordinate.
@@ -53,8 +51,11 @@ class Plan {
   [[nodiscard]] const Call& call() const { return call_; }
   // One problem, or under `zip` one for each element of the lists.
   [[nodiscard]] size_t problem_count() const { return problems_.size(); }
+  // The problem that an element of the lists belongs to, and its mesh among the call's.
+  [[nodiscard]] size_t problem_of(int element) const;
+  [[nodiscard]] size_t mesh_index(size_t problem) const { return problems_.at(problem).mesh; }
 
-  // A choice is written "" to replicate, as a factor's name, or as "linear a+b".
+  // A choice is written "" to replicate, as a factor's name, as "(h g)", or as "linear a+b".
   [[nodiscard]] std::vector<std::string> choices(size_t problem) const;
   // Every choice that the rule leaves open for these sizes, whatever the operands' layouts.
   [[nodiscard]] std::vector<std::string> possible_choices(size_t problem) const;
@@ -66,12 +67,18 @@ class Plan {
 
   [[nodiscard]] Place operand(size_t tensor) const;
   // `element` is the position in a list result, or kNotInList. Without `local_shape`, sizes that
-  // only the kernel knows are guessed. Throws ShardingError if `local_shape` is not as planned.
+  // only the kernel knows are guessed, and likewise its kind without `floating`. Throws
+  // ShardingError if `local_shape` is not as planned.
   [[nodiscard]] ResultPlace result(size_t index, int element, const Shape* local_shape,
-                                   const Coordinate& coordinate) const;
+                                   const Coordinate& coordinate,
+                                   std::optional<bool> floating = std::nullopt) const;
   [[nodiscard]] std::vector<FactorShare> shares(const Coordinate& coordinate) const;
-  // Whether results may end up elsewhere than where the kernel leaves them.
-  [[nodiscard]] bool moves_results() const { return moves_results_; }
+  // Whether a result may end up elsewhere than where the kernel leaves it.
+  [[nodiscard]] bool may_move(size_t result) const;
+  // For a rank that is left no part of a problem: an earlier rank that has one.
+  [[nodiscard]] std::optional<Coordinate> busy_neighbour(size_t problem,
+                                                         const Coordinate& coordinate) const;
+  [[nodiscard]] bool leaves_a_rank_idle(size_t problem) const;
   // The tensors that have a dim for each of a result's, and those dims. Dims correspond by their
   // factors, and the others in order.
   [[nodiscard]] std::vector<std::pair<size_t, std::vector<int>>> counterparts(size_t index,
@@ -90,20 +97,25 @@ class Plan {
     int operand = 0;
   };
 
+  [[nodiscard]] const Mesh& mesh_of(size_t problem) const {
+    return call_.meshes[mesh_index(problem)];
+  }
+  void check_meshes() const;
   void bind_problems();
   void choose_splits();
   [[nodiscard]] bool parts_a_mutated_tensor() const;
   [[nodiscard]] bool problems_must_agree() const;
-  [[nodiscard]] uint32_t divided_mesh_dims(const Split& split) const;
+  [[nodiscard]] uint32_t divided_mesh_dims(size_t problem) const;
   [[nodiscard]] ResultPlace result_of(size_t problem, size_t index, const Shape* local_shape,
                                       const Coordinate& coordinate) const;
+  [[nodiscard]] ResultPlace result_of_all(size_t index, const Shape* local_shape,
+                                          const Coordinate& coordinate) const;
 
   std::shared_ptr<const Rule> rule_;
   Call call_;
   std::vector<Problem> problems_;
   std::vector<Split> splits_;
   std::vector<OperandIndex> indices_;  // by tensor
-  bool moves_results_ = false;
 };
 
 }  // namespace dtensor_rules

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <string>
@@ -22,6 +23,7 @@ struct BoundDim {
   std::vector<Extent> extents;
   const Dim* written = nullptr;
   int broadcasts = kNoFactor;  // the factor that this dim of size 1 stands in for
+  Size shortfall = 0;          // the elements that the last block of `(m 4)` lacks
 };
 
 struct BoundPattern {
@@ -39,16 +41,28 @@ struct Operand : BoundPattern {
   bool kept = false;
 };
 
+// The elements that a dim has for each step of a factor.
+struct Block {
+  Size size;
+  Size shortfall;  // of the last one
+};
+
 struct Factor {
   std::string name;  // `...[i]` for the i-th dim of the ellipses
   std::optional<Size> size;
   std::string whole_because;  // if not empty, why no mesh dim may split it
   bool collective = false;
-  bool summed = false;       // splitting it leaves some result as a sum
-  bool contiguous = false;   // a rank's part must be one range, since its offset is used
-  bool packed = false;       // it is not the outermost part of some dim
-  bool only_even = false;    // it shares a result's dim with a part of unknown size
-  std::vector<Size> blocks;  // elements per step of the factor, where that is not 1
+  bool summed = false;         // splitting it leaves some result as a sum
+  bool contiguous = false;     // a rank's part must be one range, since its offset is used
+  bool packed = false;         // it is not the outermost part of some dim
+  bool only_even = false;      // it shares a result's dim with a part of unknown size
+  std::vector<Block> blocks;   // where a step is more than one element
+  std::string filled_because;  // if not empty, why no rank may be left without a part of it
+  int outer = kNoFactor;       // `h`, if this is the `g` of `(h g)` and one mesh dim may split both
+
+  [[nodiscard]] bool ends_short() const {
+    return std::ranges::any_of(blocks, [](const Block& block) { return block.shortfall > 0; });
+  }
 };
 
 struct LinearGroup {
@@ -60,6 +74,7 @@ struct LinearGroup {
 // A rule bound to the sizes of a call, or to one element of its lists under `zip`. It points into
 // both. The rule's factors come first, under the same indices.
 struct Problem {
+  size_t mesh = 0;  // among the call's
   std::vector<Factor> factors;
   std::vector<Operand> operands;
   std::vector<BoundPattern> results;

@@ -15,7 +15,8 @@ std::string describe(Obstacle obstacle, const Factor& factor, int64_t ranks) {
       concat(factor.name, " = ", factor.size.value_or(0), " over ", ranks, " ranks ");
   switch (obstacle) {
     case Obstacle::kEmptyShard:
-      return split + "would leave a shard empty";
+      return split + "would leave a shard empty" +
+             (factor.filled_because.empty() ? "" : ", and " + factor.filled_because);
     case Obstacle::kInsideBlock:
       return split + "would put a shard boundary inside a block";
     case Obstacle::kUneven:
@@ -98,7 +99,7 @@ std::string Plan::reason(size_t tensor, int mesh_dim) const {
     return "the argument after @ points at no dim";
   }
   if (cut == nullptr) {
-    return why_reduced(problem, call_.mesh, split, mesh_dim, position);
+    return why_reduced(problem, mesh_of(index), split, mesh_dim, position);
   }
   const BoundDim& dim = operand.dims[cut->dim];
   std::string text =
@@ -114,8 +115,9 @@ std::string Plan::reason(size_t tensor, int mesh_dim) const {
     if (!factor.whole_because.empty()) {
       text += factor.whole_because;
     } else if (!split.choices[mesh_dim].splits(extent.factor)) {
-      text += against(problem, call_.mesh, split, mesh_dim, {Choice::Kind::kSplit, extent.factor},
-                      factor.name.starts_with("...") ? "splitting it" : "splitting " + factor.name);
+      text +=
+          against(problem, mesh_of(index), split, mesh_dim, {Choice::Kind::kSplit, extent.factor},
+                  factor.name.starts_with("...") ? "splitting it" : "splitting " + factor.name);
     } else if (factor.packed) {
       text += "each rank needs its part of every packed piece (_StridedShard)";
     } else {

@@ -32,7 +32,10 @@ void note_position(Factor& factor, const BoundDim& dim, size_t position, bool is
     }
   }
   if (block != 1) {
-    factor.blocks.push_back(block);
+    factor.blocks.push_back({block, dim.shortfall});
+  }
+  if (position > 0 && dim.shortfall > 0) {
+    close(factor.whole_because, factor.name, " is the size of a block, and the last is short");
   }
 }
 
@@ -61,19 +64,22 @@ void note_dims(std::vector<Factor>& factors, const BoundPattern& bound, bool is_
 // What follows for a factor from the tensors that lack it. A collective answers for all of that.
 void note_absence(const Call& call, Problem& problem, int index) {
   Factor& factor = problem.factors[index];
-  const bool gradients = std::ranges::any_of(call.tensors, &TensorArgument::derives_gradient);
   for (size_t i = 0; i < problem.results.size(); ++i) {
     const Combine combine = problem.results[i].pattern->combine;
     if (problem.results[i].dim_of(index)) {
       continue;
     }
     factor.summed = factor.summed || combine == Combine::kSum;
-    if (gradients && (combine == Combine::kMax || combine == Combine::kMin)) {
+    if (call.derives_gradients && (combine == Combine::kMax || combine == Combine::kMin)) {
       close(factor.whole_because, "the gradient of a ", to_string(combine), " over ", factor.name,
             " cannot be derived from shards");
     }
     if (combine == Combine::kMean && call.zipped && call.results[i] != ResultKind::kList) {
       close(factor.whole_because, "under zip, result ", i, " may be a mean over all the tensors");
+    }
+    if (combine == Combine::kMean && factor.ends_short()) {
+      close(factor.whole_because, "result ", i, " is a mean over ", factor.name,
+            ", whose last block is short");
     }
   }
   for (const Operand& operand : problem.operands) {
@@ -83,6 +89,81 @@ void note_absence(const Call& call, Problem& problem, int index) {
     if (operand.once && operand.shared && factor.summed) {
       close(factor.whole_because, "under zip, ", operand.tensor->label(),
             " serves all the tensors");
+    }
+  }
+}
+
+// An idle rank skips the kernel. Where it cannot, as only the kernel knows the results' dtypes or
+// other problems need it, the kernel gets stand-ins, and its results for them are dropped.
+void restrict_idling(const Call& call, Problem& problem, int index) {
+  Factor& factor = problem.factors[index];
+  std::string& reason = factor.filled_because;
+  if (std::ranges::any_of(problem.factors, &Factor::collective)) {
+    close(reason, "a collective function needs every rank");
+  }
+  for (size_t i = 0; i < problem.results.size(); ++i) {
+    const Combine combine = problem.results[i].pattern->combine;
+    const bool term = (combine == Combine::kSum || combine == Combine::kMean) &&
+                      std::ranges::none_of(problem.operands, &Operand::once) &&
+                      (!call.zipped || call.results[i] == ResultKind::kList);
+    if (!problem.results[i].dim_of(index) && !term) {
+      close(reason, "result ", i, " needs a value from every rank");
+    }
+  }
+  // Ones are valid elements. They are no valid matrix for a solver, nor a valid list of offsets.
+  const auto stays_whole = [&](const BoundDim& dim) {
+    const int first = dim.extents[0].factor;
+    return dim.broadcasts == kNoFactor &&
+           (first == kNoFactor ? dim.extents.size() == 1
+                               : !problem.factors[first].whole_because.empty());
+  };
+  for (const Operand& operand : problem.operands) {
+    if (call.derives_gradients && operand.tensor->mutated()) {
+      close(reason, "only the kernel can give ", operand.tensor->label(), " its history");
+    }
+    if ((call.zipped || !problem.results.empty()) && operand.dim_of(index) &&
+        std::ranges::any_of(operand.dims, stays_whole)) {
+      close(reason, "the kernel is not elementwise in ", operand.tensor->label());
+    }
+  }
+}
+
+// Whether a rank can have one step of `outer` and a part of `inner`. A tensor with both is then
+// cut once. Of one with `outer` alone, the rank selects its step, or adds a term to it.
+bool can_split_both(const Problem& problem, int outer, int inner) {
+  const auto fits = [&](const BoundPattern& bound) {
+    const auto dim = bound.dim_of(outer);
+    if (!dim) {
+      return !bound.dim_of(inner);
+    }
+    const BoundDim& found = bound.dims[*dim];
+    return found.extents[0].factor == outer && !(found.shortfall > 0) &&
+           (!bound.dim_of(inner) || (found.extents.size() > 1 && found.extents[1].factor == inner));
+  };
+  const auto selects = [&](const BoundPattern& bound) {
+    return bound.dim_of(outer) && !bound.dim_of(inner);
+  };
+  const auto is_free = [&](int index) {
+    return problem.factors[index].whole_because.empty() && !problem.factors[index].collective;
+  };
+  return is_free(outer) && is_free(inner) &&
+         std::ranges::all_of(problem.operands,
+                             [&](const Operand& it) { return fits(it) && !it.once; }) &&
+         std::ranges::all_of(problem.results, [&](const BoundPattern& it) {
+           const Combine combine = it.pattern->combine;
+           return fits(it) &&
+                  (!selects(it) || combine == Combine::kSum || combine == Combine::kMean);
+         });
+}
+
+void note_pairs(Problem& problem) {
+  for (const Operand& operand : problem.operands) {
+    for (const BoundDim& dim : operand.dims) {
+      const int outer = dim.extents[0].factor;
+      const int inner = dim.extents.size() > 1 ? dim.extents[1].factor : kNoFactor;
+      if (outer != kNoFactor && inner != kNoFactor && can_split_both(problem, outer, inner)) {
+        problem.factors[inner].outer = outer;
+      }
     }
   }
 }
@@ -135,6 +216,10 @@ void restrict_splits(const Rule& rule, const Call& call, Problem& problem) {
       note_absence(call, problem, index);
     }
   }
+  for (int index = 0; std::cmp_less(index, problem.factors.size()); ++index) {
+    restrict_idling(call, problem, index);
+  }
+  note_pairs(problem);
   for (LinearGroup& group : problem.linear) {
     restrict_group(call, problem, group);
   }

@@ -16,12 +16,29 @@ bool contradicts(const Size& found, const Size& planned, bool exact) {
   return value && unit && (exact || *unit == 0 ? *value != *unit : *value % *unit != 0);
 }
 
+// DTensor's own max and min can lose a NaN, and `item()` would take one term for the whole mean.
+bool must_finish(const Pattern& result, bool has_dims, bool floating) {
+  return result.combine == Combine::kMean
+             ? !has_dims
+             : floating && (result.combine == Combine::kMax || result.combine == Combine::kMin);
+}
+
 }  // namespace
+
+bool Plan::may_move(size_t result) const {
+  const Pattern& pattern = rule_->results.at(result);
+  return must_finish(pattern, pattern.dims.size() > pattern.ellipses(), /*floating=*/true) ||
+         problems_[0].destination != nullptr;
+}
 
 ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_shape,
                             const Coordinate& coordinate) const {
   const Problem& bound = problems_[problem];
   const Split& split = splits_[problem];
+  const Mesh& mesh = mesh_of(problem);
+  const auto local_size = [&](int factor) {
+    return range_of(bound, mesh, split, factor, coordinate).length;
+  };
   BoundPattern result = bound.results.at(index);
   const auto mismatch = [&](const std::string& detail) {
     return ShardingError(concat("result ", index, " has shape ", *local_shape,
@@ -40,13 +57,25 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
     Extent* unknown = nullptr;
     for (Extent& extent : result.dims[dim].extents) {
       if (extent.size) {
-        known =
-            known * local_length(*extent.size, extent.factor, split.cuts, call_.mesh, coordinate);
+        known = known * (extent.factor == kNoFactor ? *extent.size : local_size(extent.factor));
       } else {
         unknown = &extent;
       }
     }
     const Size& found = (*local_shape)[dim];
+    BoundDim& sized = result.dims[dim];
+    if (const int factor = sized.extents[0].factor;
+        factor != kNoFactor && unknown == nullptr && bound.factors[factor].ends_short()) {
+      const Size steps = bound.factors[factor].size.value_or(1);
+      // Whether a kernel pads its last block is its own affair where all ranks see that block.
+      if (std::ranges::count(split.cuts, factor, &Cut::dim) == 0 && !(found > known) &&
+          found > known - known / steps) {
+        sized.shortfall = known - found;
+      }
+      if (sized.shortfall > 0) {
+        known = local_length(known_shape(result)[dim], factor, split.cuts, mesh, coordinate);
+      }
+    }
     if (contradicts(found, known, /*exact=*/unknown == nullptr)) {
       throw mismatch(
           concat("dim ", dim, " should be ", unknown == nullptr ? "" : "a multiple of ", known));
@@ -55,21 +84,22 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
       unknown->size = found / known;
     }
   }
-  ResultPlace place{{result_layout(bound, call_.mesh, split, result), divided_mesh_dims(split)},
+  ResultPlace place{{result_layout(bound, mesh, split, result), divided_mesh_dims(problem),
+                     selections(bound, mesh, split, result)},
                     known_shape(result),
                     {}};
   // A `_` in front of a split factor that turns out empty leaves no pieces.
   for (Cut& cut : place.layout.cuts) {
     cut.pieces = std::max<int64_t>(cut.pieces, 1);
   }
-  place.destination = destination_of(bound, call_.mesh, result, place.layout);
-  for (int factor = 0; std::cmp_less(factor, bound.factors.size()); ++factor) {
-    const auto cut = std::ranges::find(split.cuts, factor, &Cut::dim);
-    if (result.pattern->combine == Combine::kMean && cut != split.cuts.end() &&
-        place.layout.pending[cut->mesh_dim] != Pending::kNone) {
-      const Size size = bound.factors[factor].size.value_or(1);
-      place.share = place.share * local_length(size, factor, split.cuts, call_.mesh, coordinate);
-      place.total = place.total * size;
+  place.destination = destination_of(bound, mesh, result, place.layout);
+  for (int factor = 0;
+       result.pattern->combine == Combine::kMean && std::cmp_less(factor, bound.factors.size());
+       ++factor) {
+    const Range range = range_of(bound, mesh, split, factor, coordinate);
+    if (!range.mesh_dims.empty() && !result.dim_of(factor) && !bound.factors[factor].collective) {
+      place.share = place.share * range.length;
+      place.total = place.total * bound.factors[factor].size.value_or(1);
     }
   }
   return place;
@@ -77,7 +107,7 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
 
 std::vector<std::pair<size_t, std::vector<int>>> Plan::counterparts(size_t index,
                                                                     int element) const {
-  const Problem& problem = problems_.at(call_.zipped ? std::max(element, 0) : 0);
+  const Problem& problem = problems_[problem_of(element)];
   const BoundPattern& result = problem.results.at(index);
   const auto partner = [](const BoundDim& dim, const BoundPattern& other) -> std::optional<int> {
     for (const Extent& extent : dim.extents) {
@@ -107,16 +137,34 @@ std::vector<std::pair<size_t, std::vector<int>>> Plan::counterparts(size_t index
 }
 
 ResultPlace Plan::result(size_t index, int element, const Shape* local_shape,
-                         const Coordinate& coordinate) const {
-  if (!call_.zipped || problems_.size() == 1) {
-    return result_of(0, index, local_shape, coordinate);
+                         const Coordinate& coordinate, std::optional<bool> floating) const {
+  const bool several = call_.zipped && problems_.size() > 1;
+  if (several && std::cmp_greater_equal(element, problems_.size())) {
+    throw ShardingError(concat("result ", index, " has more than the ", problems_.size(),
+                               " tensors of each list, so the rule cannot say zip."));
   }
-  if (element != kNotInList) {
-    if (std::cmp_greater_equal(element, problems_.size())) {
-      throw ShardingError(concat("result ", index, " has more than the ", problems_.size(),
-                                 " tensors of each list, so the rule cannot say zip."));
+  const size_t problem = problem_of(element);
+  ResultPlace place = several && element == kNotInList
+                          ? result_of_all(index, local_shape, coordinate)
+                          : result_of(problem, index, local_shape, coordinate);
+  const auto holds_floats = [](const Operand& operand) { return operand.tensor->floating; };
+  if (must_finish(
+          rule_->results[index], !place.shape.empty(),
+          floating.value_or(std::ranges::any_of(problems_[problem].operands, holds_floats)))) {
+    for (size_t mesh_dim = 0; mesh_dim < kMaxMeshDims; ++mesh_dim) {
+      const Pending owed = std::exchange(place.destination.pending[mesh_dim], Pending::kNone);
+      place.finished |= owed == Pending::kNone ? 0 : 1U << mesh_dim;
     }
-    return result_of(static_cast<size_t>(element), index, local_shape, coordinate);
+  }
+  return place;
+}
+
+ResultPlace Plan::result_of_all(size_t index, const Shape* local_shape,
+                                const Coordinate& coordinate) const {
+  if (call_.meshes.size() > 1) {
+    throw ShardingError(concat("result ", index,
+                               " is one tensor for lists that lie on several meshes. Return a "
+                               "list, or make one call for each mesh."));
   }
   ResultPlace place = result_of(0, index, local_shape, coordinate);
   for (size_t problem = 0; problem < problems_.size(); ++problem) {
@@ -128,7 +176,7 @@ ResultPlace Plan::result(size_t index, int element, const Shape* local_shape,
                                  "divided one by one. Write _ for its dims, and drop linear."));
     }
     place.divided |= other.divided;
-    for (size_t mesh_dim = 0; mesh_dim < call_.mesh.size(); ++mesh_dim) {
+    for (size_t mesh_dim = 0; mesh_dim < kMaxMeshDims; ++mesh_dim) {
       place.layout.pending[mesh_dim] =
           std::max(place.layout.pending[mesh_dim], other.layout.pending[mesh_dim]);
     }

@@ -62,9 +62,10 @@ class Search {
     return true;
   }
 
-  // An obstacle to the first cuts of a factor stays when more follow.
+  // An obstacle to the first cuts of a factor stays when more follow. That to a joint cut may go.
   [[nodiscard]] bool is_barred(Choice choice) const {
     return choice.kind == Choice::Kind::kSplit && !costs_.has_variants(choice.index) &&
+           problem_->factors[choice.index].outer == kNoFactor &&
            find_obstacle(*problem_, *mesh_, costs_.make_split(choices_, 0), choice.index) !=
                Obstacle::kNone;
   }
@@ -141,6 +142,9 @@ std::vector<Choice> open_choices(const Problem& problem, const Costs& costs, int
       for (const Extent& extent : dim.extents) {
         if (extent.factor != kNoFactor) {
           offer({Choice::Kind::kSplit, extent.factor});
+        }
+        if (extent.factor != kNoFactor && problem.factors[extent.factor].outer != kNoFactor) {
+          offer({Choice::Kind::kSplit, extent.factor, /*joint=*/true});
         }
       }
     }

@@ -34,45 +34,97 @@ bool must_be_even(const Problem& problem, const Split& split, const std::vector<
                                              std::ranges::any_of(problem.results, shares)));
 }
 
-// Follows every distinct length that a rank can be left with.
-Obstacle follow(const Factor& factor, const Mesh& mesh, const std::vector<Cut>& cuts, size_t step,
-                const Size& length, bool even) {
-  if (step == cuts.size()) {
-    return Obstacle::kNone;
+// The steps of `h` that other mesh dims have left a rank, if `cut` is a joint one of `(h g)`.
+int64_t outer_steps(const Problem& problem, const Mesh& mesh, const Split& split, const Cut& cut) {
+  if (!split.choices[cut.mesh_dim].joint) {
+    return 1;
   }
-  const int64_t pieces = cuts[step].pieces;
-  const int64_t ranks = mesh[cuts[step].mesh_dim];
-  if (pieces > 1 && !(length % pieces == 0)) {
-    return Obstacle::kUneven;
-  }
-  const Size piece = length / pieces;
-  const Size full = ceil_div(piece, ranks);
-  const Size last = piece - full * (ranks - 1);
-  if (!(last > 0)) {
-    return Obstacle::kEmptyShard;
-  }
-  if (even && !(piece % ranks == 0)) {
-    return Obstacle::kUneven;
-  }
-  for (const Size& block : factor.blocks) {
-    if (!(ceil_div(piece * block, ranks) == full * block)) {
-      return Obstacle::kInsideBlock;
-    }
-  }
-  const Obstacle obstacle = follow(factor, mesh, cuts, step + 1, full * pieces, even);
-  if (obstacle != Obstacle::kNone || step + 1 == cuts.size() || last == full) {
-    return obstacle;
-  }
-  return follow(factor, mesh, cuts, step + 1, last * pieces, even);
+  const int outer = problem.factors[cut.dim].outer;
+  return local_length(problem.factors[outer].size.value_or(1), outer, split.cuts, mesh,
+                      Coordinate(mesh.size()))
+      .pin();
 }
 
-void add_cuts(const BoundPattern& bound, const Mesh& mesh, const Split& split, Layout& layout) {
+// Each step of `h` must get equally many ranks, and more than one, and each of those equally much.
+Obstacle find_joint_obstacle(const Problem& problem, const Mesh& mesh, const Split& split,
+                             const std::vector<Cut>& own) {
+  const Factor& inner = problem.factors[own[0].dim];
+  const Size outer = problem.factors[inner.outer].size.value_or(0);
+  const auto is_plain = [&](const Cut& cut) {
+    return (cut.dim != inner.outer && cut.dim != own[0].dim) ||
+           (cut.pieces == 1 && (cut == own[0] || !split.choices[cut.mesh_dim].joint));
+  };
+  if (!std::ranges::all_of(split.cuts, is_plain) ||
+      !divides_evenly(outer, inner.outer, split.cuts, mesh)) {
+    return Obstacle::kUneven;
+  }
+  const int64_t steps = outer_steps(problem, mesh, split, own[0]);
+  const int64_t ranks = mesh[own[0].mesh_dim];
+  const Size size = inner.size.value_or(0);
+  const bool fits = steps > 1 && ranks > steps && ranks % steps == 0 && size > 0 &&
+                    divides_evenly(size * steps, own[0].dim, own, mesh);
+  return fits ? Obstacle::kNone : Obstacle::kUneven;
+}
+
+// Follows every distinct length that a rank can be left with.
+struct Lengths {
+  const Factor* factor;
+  const Mesh* mesh;
+  const std::vector<Cut>* cuts;
+  bool even;
+  bool may_be_empty;
+
+  // `at_end` says that the part holds the last block.
+  [[nodiscard]] Obstacle follow(size_t step, const Size& length, bool at_end) const {
+    if (step == cuts->size()) {
+      return Obstacle::kNone;
+    }
+    const int64_t pieces = (*cuts)[step].pieces;
+    const int64_t ranks = (*mesh)[(*cuts)[step].mesh_dim];
+    if (pieces > 1 && !(length % pieces == 0)) {
+      return Obstacle::kUneven;
+    }
+    const Size piece = length / pieces;
+    const Size full = ceil_div(piece, ranks);
+    Size last = piece - full * (ranks - 1);
+    if (!(last > 0)) {
+      if (!may_be_empty || !piece.example() || !(piece > 0)) {
+        return Obstacle::kEmptyShard;
+      }
+      last = (piece - 1) % full + 1;
+    }
+    if (even && !(piece % ranks == 0)) {
+      return Obstacle::kUneven;
+    }
+    for (const Block& block : factor->blocks) {
+      const Size elements = piece * block.size - (at_end ? block.shortfall : 0);
+      if (!(ceil_div(elements, ranks) == full * block.size) ||
+          (block.shortfall > 0 && (even || pieces > 1))) {
+        return Obstacle::kInsideBlock;
+      }
+    }
+    if (step + 1 == cuts->size()) {
+      return Obstacle::kNone;
+    }
+    const Obstacle obstacle = follow(step + 1, last * pieces, at_end);
+    return obstacle != Obstacle::kNone || (last == full && !at_end)
+               ? obstacle
+               : follow(step + 1, full * pieces, false);
+  }
+};
+
+void add_cuts(const Problem& problem, const BoundPattern& bound, const Mesh& mesh,
+              const Split& split, Layout& layout) {
   for (int dim = 0; std::cmp_less(dim, bound.dims.size()); ++dim) {
     Size outer = 1;  // what a rank holds of the parts in front
     for (const Extent& extent : bound.dims[dim].extents) {
       Size local = extent.size.value_or(1);
       for (const Cut& cut : split.cuts) {
         if (cut.dim == extent.factor) {
+          if (const int64_t steps = outer_steps(problem, mesh, split, cut); steps > 1) {
+            outer = outer / steps;
+            local = local * steps;
+          }
           layout.cuts.push_back({dim, cut.mesh_dim, outer.pin() * cut.pieces});
           local = &extent == &bound.dims[dim].extents.back() ? local : local / mesh[cut.mesh_dim];
         }
@@ -92,19 +144,70 @@ void add_cuts(const BoundPattern& bound, const Mesh& mesh, const Split& split, L
   }
 }
 
-}  // namespace
-
-Obstacle find_obstacle(const Problem& problem, const Mesh& mesh, const Split& split, int factor) {
+Obstacle obstacle_to(const Problem& problem, const Mesh& mesh, const Split& split, int factor,
+                     bool may_be_empty) {
   const Factor& facts = problem.factors[factor];
   std::vector<Cut> own;
   std::ranges::copy_if(split.cuts, std::back_inserter(own),
                        [&](const Cut& cut) { return cut.dim == factor; });
+  if (std::ranges::any_of(own, [&](const Cut& cut) { return split.choices[cut.mesh_dim].joint; })) {
+    return find_joint_obstacle(problem, mesh, split, own);
+  }
   const bool strided = std::ranges::any_of(own, [](const Cut& cut) { return cut.pieces > 1; });
   if (strided && (facts.contiguous || !in_mesh_order(own, mesh))) {
     return Obstacle::kNotContiguous;
   }
-  return follow(facts, mesh, own, 0, facts.size.value_or(0),
-                must_be_even(problem, split, own, factor));
+  const Lengths lengths{&facts, &mesh, &own, must_be_even(problem, split, own, factor),
+                        may_be_empty && !facts.packed && !strided};
+  return lengths.follow(0, facts.size.value_or(0), facts.ends_short());
+}
+
+}  // namespace
+
+Obstacle find_obstacle(const Problem& problem, const Mesh& mesh, const Split& split, int factor) {
+  return obstacle_to(problem, mesh, split, factor, problem.factors[factor].filled_because.empty());
+}
+
+bool leaves_a_shard_empty(const Problem& problem, const Mesh& mesh, const Split& split,
+                          int factor) {
+  return problem.factors[factor].filled_because.empty() &&
+         obstacle_to(problem, mesh, split, factor, /*may_be_empty=*/false) != Obstacle::kNone;
+}
+
+Range range_of(const Problem& problem, const Mesh& mesh, const Split& split, int factor,
+               const Coordinate& coordinate) {
+  Range range{0, problem.factors[factor].size.value_or(0), {}};
+  const auto take = [&](const Cut& cut, int64_t parts, int64_t part) {
+    range.offset = range.offset + ceil_div(range.length, parts) * part;
+    range.length = local_length(range.length, 0, {{0, 0, cut.pieces}}, {parts}, {part});
+    range.mesh_dims.push_back(cut.mesh_dim);
+  };
+  for (const Cut& cut : split.cuts) {
+    if (cut.dim == factor) {
+      const int64_t parts = mesh[cut.mesh_dim] / outer_steps(problem, mesh, split, cut);
+      take(cut, parts, coordinate[cut.mesh_dim] % parts);
+    }
+  }
+  for (const Cut& cut : split.cuts) {
+    if (split.choices[cut.mesh_dim].joint && problem.factors[cut.dim].outer == factor) {
+      const int64_t steps = outer_steps(problem, mesh, split, cut);
+      take(cut, steps, coordinate[cut.mesh_dim] * steps / mesh[cut.mesh_dim]);
+    }
+  }
+  return range;
+}
+
+std::vector<Cut> selections(const Problem& problem, const Mesh& mesh, const Split& split,
+                            const BoundPattern& bound) {
+  std::vector<Cut> found;
+  for (const Cut& cut : split.cuts) {
+    if (split.choices[cut.mesh_dim].joint && !bound.dim_of(cut.dim)) {
+      if (const auto dim = bound.dim_of(problem.factors[cut.dim].outer)) {
+        found.push_back({*dim, cut.mesh_dim, outer_steps(problem, mesh, split, cut)});
+      }
+    }
+  }
+  return found;
 }
 
 bool stays_partial(const Problem& problem, Choice choice, int operand) {
@@ -140,7 +243,7 @@ Pending pending_of(const Problem& problem, Choice choice, const BoundPattern& re
 
 Layout operand_layout(const Problem& problem, const Mesh& mesh, const Split& split, int operand) {
   Layout layout;
-  add_cuts(problem.operands[operand], mesh, split, layout);
+  add_cuts(problem, problem.operands[operand], mesh, split, layout);
   for (size_t mesh_dim = 0; mesh_dim < mesh.size(); ++mesh_dim) {
     if (stays_partial(problem, split.choices[mesh_dim], operand)) {
       layout.pending[mesh_dim] = Pending::kSum;
@@ -152,7 +255,7 @@ Layout operand_layout(const Problem& problem, const Mesh& mesh, const Split& spl
 Layout result_layout(const Problem& problem, const Mesh& mesh, const Split& split,
                      const BoundPattern& result) {
   Layout layout;
-  add_cuts(result, mesh, split, layout);
+  add_cuts(problem, result, mesh, split, layout);
   for (size_t mesh_dim = 0; mesh_dim < mesh.size(); ++mesh_dim) {
     layout.pending[mesh_dim] = pending_of(problem, split.choices[mesh_dim], result);
   }
@@ -166,6 +269,7 @@ Shape known_shape(const BoundPattern& result) {
     for (const Extent& extent : dim.extents) {
       size = size * extent.size.value_or(extent.guess);
     }
+    size = dim.shortfall > 0 ? size - dim.shortfall : size;
   }
   return shape;
 }

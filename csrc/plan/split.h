@@ -12,7 +12,8 @@ struct Choice {
   enum class Kind : uint8_t { kReplicate, kSplit, kLinear };
 
   Kind kind = Kind::kReplicate;
-  int index = 0;  // of the factor or the linear group
+  int index = 0;       // of the factor or the linear group
+  bool joint = false;  // the mesh dim splits `(h g)`: the factor, and its `outer` too
 
   bool operator==(const Choice&) const = default;
   [[nodiscard]] bool splits(int factor) const { return kind == Kind::kSplit && index == factor; }
@@ -22,14 +23,31 @@ struct Choice {
 struct Split {
   std::vector<Choice> choices;  // by mesh dim
   // The cuts of the factors' index ranges, in the order they apply: `dim` is a factor. Mesh dims of
-  // one rank have none.
+  // one rank have none. That of a joint choice is listed for the inner factor.
   std::vector<Cut> cuts;
 };
+
+// One rank's part of a factor.
+struct Range {
+  Size offset;
+  Size length;
+  std::vector<int> mesh_dims;  // that cut it, outermost first
+};
+
+Range range_of(const Problem& problem, const Mesh& mesh, const Split& split, int factor,
+               const Coordinate& coordinate);
+
+// What is left for a joint choice to do in a tensor that has `h` without `g`, and that it therefore
+// does not cut: each rank has one of the `pieces` steps of `h`. See Move::Kind::kSelect.
+std::vector<Cut> selections(const Problem& problem, const Mesh& mesh, const Split& split,
+                            const BoundPattern& bound);
 
 enum class Obstacle : uint8_t { kNone, kEmptyShard, kInsideBlock, kUneven, kNotContiguous };
 
 // Why the cuts of `factor` in `split` cannot be made.
 Obstacle find_obstacle(const Problem& problem, const Mesh& mesh, const Split& split, int factor);
+// For cuts that can be made.
+bool leaves_a_shard_empty(const Problem& problem, const Mesh& mesh, const Split& split, int factor);
 
 Layout operand_layout(const Problem& problem, const Mesh& mesh, const Split& split, int operand);
 // `result` may have had unknown sizes filled in.

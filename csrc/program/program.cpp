@@ -18,6 +18,15 @@ bool is_shared(const Place& place, const Layout& arrived) {
   return false;
 }
 
+Shape kernel_shape(const Shape& shape, const Place& place, const Mesh& mesh,
+                   const Coordinate& coordinate) {
+  Shape local = local_shape(shape, place.layout, mesh, coordinate);
+  for (const Cut& selection : place.selections) {
+    local[selection.dim] = local[selection.dim] / selection.pieces;
+  }
+  return local;
+}
+
 }  // namespace
 
 std::optional<FactorShare> Builder::split_share(const std::string& factor) const {
@@ -29,20 +38,39 @@ std::optional<FactorShare> Builder::split_share(const std::string& factor) const
   return std::nullopt;
 }
 
-Program::Program(std::shared_ptr<const Plan> plan, Coordinate coordinate)
-    : plan_(std::move(plan)), rank_{plan_->call().mesh, std::move(coordinate)} {
+Program::Program(std::shared_ptr<const Plan> plan, const std::vector<Coordinate>& coordinates)
+    : plan_(std::move(plan)), skips_kernel_(plan_->rule().results.empty()) {
+  for (const Mesh& mesh : plan_->call().meshes) {
+    ranks_.push_back({mesh, coordinates.at(ranks_.size())});
+  }
+  for (size_t problem = 0; problem < plan_->problem_count(); ++problem) {
+    const bool some_idle = plan_->leaves_a_rank_idle(problem);
+    const Coordinate& own = ranks_[plan_->mesh_index(problem)].coordinate;
+    busy_neighbours_.push_back(some_idle ? plan_->busy_neighbour(problem, own) : std::nullopt);
+    leaves_ranks_idle_ = leaves_ranks_idle_ || some_idle;
+    skips_kernel_ = skips_kernel_ && busy_neighbours_.back();
+  }
   add_operands();
-  Builder builder(*plan_, rank_);
+  const Rank seen{rank().mesh, kernel_coordinate(kNotInList)};
+  Builder builder(*plan_, plan_->call().zipped ? rank() : seen);
   for (const auto& clause : plan_->rule().clauses) {
     clause->lower(builder);
   }
   steps_ = std::move(builder.before_call);
   steps_.emplace_back(builder.call);
-  for (size_t index = 0; plan_->moves_results() && index < plan_->rule().results.size(); ++index) {
-    for (const int element : result_elements()) {
-      communicates_after_kernel_ |= result(index, element, nullptr).redistribution().communicates();
+  for (size_t index = 0; index < plan_->rule().results.size(); ++index) {
+    for (const int element : plan_->may_move(index) ? result_elements() : std::vector<int>()) {
+      const Path path = result(index, element, nullptr);
+      communicates_ |= path.redistribution().communicates();
+      communicates_after_kernel_ |=
+          std::ranges::any_of(path.redistribution().moves, &Move::communicates);
     }
   }
+}
+
+const Coordinate& Program::kernel_coordinate(int element) const {
+  const std::optional<Coordinate>& busy = busy_neighbours_[plan_->problem_of(element)];
+  return busy ? *busy : rank(element).coordinate;
 }
 
 void Program::add_operands() {
@@ -53,19 +81,30 @@ void Program::add_operands() {
     const TensorArgument& tensor = call.tensors[i];
     const Outside arrival{tensor.layout, tensor.plain};
     const Place place = plan_->operand(i);
-    Path entry{tensor.label(), tensor.shape, tensor.item_bytes, {}};
+    Path entry{tensor.label(), tensor.shape, tensor.item_bytes, {}, tensor.mesh};
+    const Rank& rank = ranks_[tensor.mesh];
     entry.steps.reserve(2);
     entry.steps.emplace_back(Unwrap{arrival});
-    entry.steps.emplace_back(Redistribute(entry, rank_, /*inward=*/true, arrival, place));
+    entry.steps.emplace_back(Redistribute(entry, rank, /*inward=*/true, arrival, place));
     divided_ |= place.divided != 0;
+    widest_item_ = std::max(widest_item_, tensor.item_bytes);
+    std::optional<Shape> stand_in;
+    if (is_idle(tensor.index) && !place.layout.cuts.empty()) {
+      stand_in = kernel_shape(tensor.shape, place, rank.mesh, kernel_coordinate(tensor.index));
+      if (stand_in == kernel_shape(tensor.shape, place, rank.mesh, rank.coordinate)) {
+        stand_in.reset();
+      }
+    }
 
     std::vector<size_t>& earlier = sources[tensor.first];
     const auto twin = std::ranges::find_if(earlier, [&](size_t other) {
       const Place& there = operands_[other].entry.redistribution().place;
-      return there.layout == place.layout && there.dual().layout == place.dual().layout;
+      return there.layout == place.layout && there.dual().layout == place.dual().layout &&
+             there.selections == place.selections;
     });
     const size_t source = twin == earlier.end() ? earlier.emplace_back(i) : *twin;
-    operands_.push_back({std::move(entry), source, tensor.access, false, std::nullopt});
+    operands_.push_back(
+        {std::move(entry), source, tensor.access, false, std::nullopt, std::move(stand_in)});
     Access& access = operands_[source].access;
     access = access == Access::kRead || tensor.mutated() ? tensor.access : access;
   }
@@ -85,17 +124,17 @@ void Program::add_operands() {
       operand.write_back = write_back(i);
       communicates_after_kernel_ |= operand.write_back->redistribution().communicates();
     }
-    communicates_ |= step.communicates();
+    communicates_ |= step.communicates() || communicates_after_kernel_;
     moves_operands_ |= moves;
   }
 }
 
 bool Program::tells_ranks_apart() const {
-  return std::ranges::any_of(steps_, [](const CallStep& step) {
-    const auto* set = std::get_if<SetInt>(&step);
-    const auto* call = std::get_if<CallKernel>(&step);
-    return set != nullptr ? set->adds : call == nullptr || call->collective_dims != 0;
-  });
+  return leaves_ranks_idle_ || std::ranges::any_of(steps_, [](const CallStep& step) {
+           const auto* set = std::get_if<SetInt>(&step);
+           const auto* call = std::get_if<CallKernel>(&step);
+           return set != nullptr ? set->adds : call == nullptr || call->collective_dims != 0;
+         });
 }
 
 Path Program::write_back(size_t operand) const {
@@ -104,19 +143,26 @@ Path Program::write_back(size_t operand) const {
   return {entry.label,
           entry.shape,
           entry.item_bytes,
-          {Redistribute(entry, rank_, /*inward=*/false, step.outside, step.place), WriteBack{}}};
+          {Redistribute(entry, ranks_[entry.mesh], /*inward=*/false, step.outside, step.place),
+           WriteBack{}},
+          entry.mesh};
+}
+
+Shape Program::idle_shape(size_t index, int element, const Shape& returned) const {
+  const ResultPlace place = plan_->result(index, element, &returned, kernel_coordinate(element));
+  return kernel_shape(place.shape, place, rank(element).mesh, rank(element).coordinate);
 }
 
 Path Program::result(size_t index, int element, const Returned* returned) const {
-  const Call& call = plan_->call();
-  ResultPlace place = plan_->result(
-      index, element, returned == nullptr ? nullptr : &returned->local_shape, rank_.coordinate);
-  Path path{"result " + std::to_string(index), place.shape, 1, {}};
+  const Coordinate& coordinate = kernel_coordinate(element);
+  ResultPlace place = returned == nullptr ? plan_->result(index, element, nullptr, coordinate)
+                                          : plan_->result(index, element, &returned->local_shape,
+                                                          coordinate, returned->floating);
+  const size_t mesh = plan_->mesh_index(plan_->problem_of(element));
+  Path path{"result " + std::to_string(index), place.shape, 1, {}, mesh};
   Wrap wrap{{place.destination}};
   if (returned == nullptr) {
-    for (const TensorArgument& tensor : call.tensors) {
-      path.item_bytes = std::max(path.item_bytes, tensor.item_bytes);
-    }
+    path.item_bytes = widest_item_;
   } else {
     path.item_bytes = returned->item_bytes;
     place.divided &= ~returned->whole_gradient;
@@ -126,7 +172,12 @@ Path Program::result(size_t index, int element, const Returned* returned) const 
   if (!(place.total == 1)) {
     path.steps.emplace_back(Scale{place.share, place.total});
   }
-  path.steps.emplace_back(Redistribute(path, rank_, /*inward=*/false, {place.destination}, place));
+  Redistribute exit(path, ranks_[mesh], /*inward=*/false, {place.destination}, place);
+  for (Move& move : exit.moves) {
+    move.finishes =
+        move.kind == Move::Kind::kAllReduce && (place.finished >> move.mesh_dim & 1U) != 0;
+  }
+  path.steps.emplace_back(std::move(exit));
   path.steps.emplace_back(std::move(wrap));
   return path;
 }

@@ -55,10 +55,17 @@ Redistribute::Redistribute(const Path& path, const Rank& rank, bool inward, Outs
     moves = find_moves(path.shape, path.item_bytes, inward ? there : here, inward ? here : there,
                        rank.mesh, &rank.coordinate);
   }
+  for (const Cut& selection : this->place.selections) {
+    Move& move = *moves.emplace(inward ? moves.end() : moves.begin());
+    move.kind = inward ? Move::Kind::kSelect : Move::Kind::kPad;
+    move.mesh_dim = selection.mesh_dim;
+    move.made = selection;
+  }
 }
 
 bool Redistribute::communicates() const {
-  return std::ranges::any_of(moves, &Move::communicates);
+  return std::ranges::any_of(
+      moves, [](const Move& move) { return move.communicates() && !move.finishes; });
 }
 
 const Redistribute& Path::redistribution() const {
@@ -67,7 +74,7 @@ const Redistribute& Path::redistribution() const {
 }
 
 Path Path::adjoint(const Rank& rank, const Outside& arrival) const {
-  Adjoint adjoint{&rank, arrival, {"the gradient of " + label, shape, item_bytes, {}}};
+  Adjoint adjoint{&rank, arrival, {"the gradient of " + label, shape, item_bytes, {}, mesh}};
   for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
     std::visit(adjoint, *step);
   }

@@ -59,6 +59,7 @@ struct Redistribute {
   std::vector<Move> moves;
 
   Redistribute(const Path& path, const Rank& rank, bool inward, Outside outside, Place place);
+  // Whether it sends anything that strict mode forbids.
   [[nodiscard]] bool communicates() const;
 };
 
@@ -76,6 +77,7 @@ struct Path {
   Shape shape;  // global
   int64_t item_bytes = 0;
   std::vector<TensorStep> steps;
+  size_t mesh = 0;  // among the call's
 
   [[nodiscard]] const Redistribute& redistribution() const;
   [[nodiscard]] bool moves() const { return !redistribution().moves.empty(); }

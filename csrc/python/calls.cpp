@@ -109,7 +109,7 @@ class Calls {
                         Reading&& reading) {
     return naming(known.prepared->executable->site->name, [&] {
       Invocation invocation(known.prepared, std::move(reading));
-      py::object results;
+      py::object results = py::none();
       while (const CallKernel* step = invocation.run_to_kernel()) {
         results = invocation.call(
             step->collective_dims == 0
@@ -171,15 +171,19 @@ py::object make_entry(const py::object& calls, py::handle owner, py::handle kern
   return checked(PyCFunction_New(&definition, self.ptr()));
 }
 
-std::shared_ptr<Prepared> prepare(std::shared_ptr<Plan> plan, std::string name,
-                                  std::vector<std::shared_ptr<Distribution>> spellings, bool traced,
-                                  size_t count, py::tuple keywords,
+std::shared_ptr<Prepared> prepare(std::shared_ptr<Plan> plan, const std::string& name,
+                                  std::vector<std::vector<std::shared_ptr<Distribution>>> by_mesh,
+                                  bool traced, size_t count, py::tuple keywords,
                                   const std::vector<std::pair<int, bool>>& returns) {
-  std::shared_ptr<LocalMesh> mesh = spellings.at(0)->mesh;
+  std::vector<Site> sites;
+  std::vector<Coordinate> coordinates;
+  for (auto& spellings : by_mesh) {
+    coordinates.push_back(spellings.at(0)->mesh->coordinate);
+    sites.push_back({name, spellings[0]->mesh, std::move(spellings)});
+  }
   auto prepared = std::make_shared<Prepared>();
-  auto program = std::make_shared<Program>(std::move(plan), mesh->coordinate);
   prepared->executable = std::make_shared<Executable>(
-      std::move(program), Site{std::move(name), std::move(mesh), std::move(spellings)}, traced);
+      std::make_shared<Program>(std::move(plan), coordinates), std::move(sites), traced);
   prepared->order.resize(count + keywords.size());
   std::iota(prepared->order.begin(), prepared->order.end(), 0);
   prepared->keywords = std::move(keywords);

@@ -10,6 +10,7 @@
 #include "runtime/captures.h"
 #include "runtime/chunks.h"
 #include "runtime/peers.h"
+#include "runtime/plain_gradients.h"
 #include "runtime/random.h"
 
 namespace dtensor_rules {
@@ -153,6 +154,14 @@ void DTensors::without_lock(c10::function_ref<void()> work) {
   work();
 }
 
+bool DTensors::is_dtensor(const at::Tensor& tensor) {
+  if (is_ordinary(tensor)) {
+    return false;
+  }
+  const py::gil_scoped_acquire gil;
+  return holds(checked(THPVariable_Wrap(tensor)).ptr());
+}
+
 Sharded DTensors::unwrap(const at::Tensor& tensor) {
   if (is_ordinary(tensor)) {
     return {tensor, tensor, nullptr};
@@ -205,6 +214,10 @@ bool DTensors::captures_cuda_graph() {
   return helpers_.attr("captures_cuda_graph")().cast<bool>();
 }
 
+Handle DTensors::seed_generators(uint64_t seed) {
+  return keep(helpers_.attr("SeededGenerators")(seed));
+}
+
 bool DTensors::is_parameter(const at::Tensor& tensor) {
   return py::isinstance(checked(THPVariable_Wrap(tensor)), helpers_.attr("Parameter"));
 }
@@ -216,6 +229,7 @@ void bind_dtensors(py::module_& m) {
     ops::is_distributed_dtensor = is_distributed_dtensor;
   });
   m.def("distribution", [](py::handle dtensor) { return dtensors->distribution(dtensor); });
+  m.def("keep_gradients_plain", &keep_gradients_plain);
   m.def("set_strict", [](bool strict) { host->strict = strict; });
   m.def("is_strict", [] { return host->strict; });
   m.def("forbid", &forbid_in_strict_mode);

@@ -26,6 +26,7 @@ class DTensors final : public Host {
 
   void with_lock(c10::function_ref<void()> work) override;
   void without_lock(c10::function_ref<void()> work) override;
+  bool is_dtensor(const at::Tensor& tensor) override;
   Sharded unwrap(const at::Tensor& tensor) override;
   at::Tensor wrap(const at::Tensor& local, const Handle& spec) override;
   Handle make_spec(const LocalMesh& mesh, const Layout& layout, const Distribution* spelling,
@@ -35,6 +36,7 @@ class DTensors final : public Host {
                             int mesh_dim) override;
   std::optional<int64_t> example(const c10::SymInt& size) override;
   bool captures_cuda_graph() override;
+  Handle seed_generators(uint64_t seed) override;
   bool is_parameter(const at::Tensor& tensor) override;
 
  private:

@@ -1,5 +1,6 @@
 // Bindings of plans and programs.
 
+#include <algorithm>
 #include <tuple>
 #include <utility>
 
@@ -12,29 +13,30 @@ namespace {
 
 // The rule's name and the signature's, the index and the list's length, the shape, the item size
 // and the layout, the first tensor that is the same, and then whether it is mutated, derives a
-// gradient, is plain, and is admitted.
+// gradient, is plain, is admitted, and holds floats, and last its mesh.
 using TensorFacts = std::tuple<std::string, std::string, int, int, Shape, int64_t, Layout, size_t,
-                               bool, bool, bool, bool>;
+                               bool, bool, bool, bool, bool, size_t>;
 
-std::shared_ptr<Plan> make_plan(std::shared_ptr<Rule> rule, Mesh mesh,
+std::shared_ptr<Plan> make_plan(std::shared_ptr<Rule> rule, std::vector<Mesh> meshes,
                                 std::vector<TensorFacts> tensors,
                                 std::map<std::string, Size> integers, std::set<std::string> numbers,
                                 std::vector<ResultKind> results, std::string whole_because,
                                 bool is_op, bool declares_writes) {
-  if (results.size() != rule->results.size() || mesh.size() > kMaxMeshDims) {
+  if (results.size() != rule->results.size() || meshes.empty() ||
+      std::ranges::any_of(meshes, [](const Mesh& mesh) { return mesh.size() > kMaxMeshDims; })) {
     throw py::value_error(
         "the call does not describe the rule's results, or its mesh is too large");
   }
   Call call{
-      std::move(mesh),          {},    std::move(integers), std::move(numbers), std::move(results),
+      std::move(meshes),        {},    std::move(integers), std::move(numbers), std::move(results),
       std::move(whole_because), is_op, declares_writes};
   call.tensors.reserve(tensors.size());
   for (auto& [name, parameter, index, length, shape, item_bytes, layout, first, mutated, gradient,
-              plain, admitted] : tensors) {
+              plain, admitted, floating, mesh] : tensors) {
     call.tensors.push_back({std::move(name), std::move(parameter), index, length, std::move(shape),
                             item_bytes, std::move(layout),
                             mutated ? Access::kMutate : Access::kRead, gradient, plain, admitted,
-                            std::min(first, call.tensors.size())});
+                            std::min(first, call.tensors.size()), floating, mesh});
   }
   return std::make_shared<Plan>(std::move(rule), std::move(call));
 }
@@ -49,6 +51,8 @@ void bind_plan(py::module_& m) {
       .def_property_readonly("layout", [](const ResultPlace& place) { return place.layout; })
       .def_property_readonly("destination",
                              [](const ResultPlace& place) { return place.destination; })
+      .def_property_readonly("finished",
+                             [](const ResultPlace& place) { return place.finished != 0; })
       .def_property_readonly("scaled",
                              [](const ResultPlace& place) { return !(place.total == 1); });
   py::class_<FactorShare>(m, "FactorShare")
@@ -64,11 +68,16 @@ void bind_plan(py::module_& m) {
       .def("possible_choices", &Plan::possible_choices)
       .def("force", &Plan::force)
       .def("operand", [](const Plan& plan, size_t tensor) { return plan.operand(tensor).layout; })
-      .def("result",
-           [](const Plan& plan, size_t index, int element, const std::optional<Shape>& local_shape,
-              const Coordinate& coordinate) {
-             return plan.result(index, element, local_shape ? &*local_shape : nullptr, coordinate);
-           })
+      .def(
+          "result",
+          [](const Plan& plan, size_t index, int element, const std::optional<Shape>& local_shape,
+             const Coordinate& coordinate, std::optional<bool> floating) {
+            return plan.result(index, element, local_shape ? &*local_shape : nullptr, coordinate,
+                               floating);
+          },
+          py::arg(), py::arg(), py::arg(), py::arg(), py::arg("floating") = py::none())
+      .def("mesh_index",
+           [](const Plan& plan, int element) { return plan.mesh_index(plan.problem_of(element)); })
       .def("shares", &Plan::shares);
 }
 
@@ -90,6 +99,7 @@ void bind_programs(py::module_& m) {
   py::class_<MoveReport>(m, "MoveReport")
       .def_readonly("tensor", &MoveReport::tensor)
       .def_readonly("why", &MoveReport::why)
+      .def_readonly("mesh", &MoveReport::mesh)
       .def_property_readonly("kind",
                              [](const MoveReport& report) { return to_string(report.move.kind); })
       .def_property_readonly("mesh_dim",
@@ -102,7 +112,12 @@ void bind_programs(py::module_& m) {
       .def_readonly("adds", &SetInt::adds)
       .def_readonly("value", &SetInt::value);
   py::class_<Program, std::shared_ptr<Program>>(m, "Program")
-      .def(py::init<std::shared_ptr<Plan>, Coordinate>())
+      .def(py::init([](std::shared_ptr<Plan> plan, const Coordinate& coordinate) {
+        return Program(std::move(plan), {coordinate});
+      }))
+      .def_property_readonly("leaves_ranks_idle", &Program::leaves_ranks_idle)
+      .def_property_readonly("is_idle",
+                             [](const Program& program) { return program.is_idle(kNotInList); })
       .def_property_readonly("communicates", &Program::communicates)
       .def_property_readonly("communicates_after_kernel", &Program::communicates_after_kernel)
       .def_property_readonly("divided", &Program::divided)

@@ -7,6 +7,8 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <bit>
+#include <cstdint>
 #include <utility>
 
 #include "runtime/symbols.h"
@@ -68,11 +70,43 @@ at::Tensor copy(const at::Tensor& tensor, c10::SymIntArrayRef shape, const Send&
   return send(dense.unsqueeze(-1).view(at::kByte).view(-1)).view(type).view_symint(shape);
 }
 
+// Turns the bits of floats into integers of the same order, and back.
+at::Tensor flip_negatives(const at::Tensor& bits) {
+  const int64_t magnitude = bits.element_size() == 8 ? INT64_MAX : INT32_MAX;
+  return bits.bitwise_xor(magnitude).where(bits.lt(0), bits);
+}
+
+// gloo and NCCL both drop a NaN in some comparisons. As integers, it can be made the winner.
+template <typename Send>
+at::Tensor reduce_extreme(const at::Tensor& tensor, Pending op, const Send& send) {
+  const bool wide = tensor.scalar_type() == at::kDouble;
+  const at::ScalarType floats = wide ? at::kDouble : at::kFloat;
+  const at::Tensor values = tensor.to(floats).resolve_neg().contiguous();
+  const int64_t top = wide ? INT64_MAX : INT32_MAX;
+  const at::Tensor keys = flip_negatives(values.view(wide ? at::kLong : at::kInt))
+                              .masked_fill(values.isnan(), op == Pending::kMax ? top : -top);
+  return flip_negatives(send(keys, std::string(to_string(op))))
+      .view(floats)
+      .to(tensor.scalar_type());
+}
+
 template <typename Send>
 at::Tensor reduce(const at::Tensor& tensor, Pending op, int64_t ranks, const Send& send) {
   const at::ScalarType type = tensor.scalar_type();
-  if (op == Pending::kAverage) {  // gloo has none
-    return reduce(tensor, Pending::kSum, ranks, send).div(ranks).to(type);
+  // gloo has no average, and the sum may overflow where the average does not. Scaling by a power of
+  // two first is exact, except for the smallest numbers of a dtype with few exponent bits.
+  if (op == Pending::kAverage && (tensor.is_floating_point() || tensor.is_complex())) {
+    const double scale = 1.0 / static_cast<double>(std::bit_ceil(static_cast<uint64_t>(ranks)));
+    const bool narrow = tensor.element_size() <= 2 && type != at::kBFloat16;
+    return reduce((narrow ? tensor.to(at::kFloat) : tensor).mul(scale), Pending::kSum, ranks, send)
+        .div(scale * static_cast<double>(ranks))
+        .to(type);
+  }
+  if (op == Pending::kAverage) {
+    return reduce(tensor.to(at::kLong), Pending::kSum, ranks, send).div(ranks, "trunc").to(type);
+  }
+  if ((op == Pending::kMax || op == Pending::kMin) && tensor.is_floating_point()) {
+    return reduce_extreme(tensor, op, send);
   }
   const std::string name(to_string(op));
   if (is_native(type)) {

@@ -13,35 +13,45 @@ namespace dtensor_rules {
 namespace {
 
 // Only a function's graph can differ among ranks in what it uses.
-std::shared_ptr<Site> site_for(Site site, const Program& program, bool traced) {
-  if (traced && program.divided() && !program.plan().call().is_op) {
-    site.mesh = std::make_shared<LocalMesh>(*site.mesh);
-    site.mesh->witness = std::make_shared<at::Tensor>();
-    site.mesh->witnesses_gradients = program.tells_ranks_apart();
+std::vector<std::shared_ptr<const Site>> share(std::vector<Site> sites, const Program& program,
+                                               bool traced) {
+  const bool witnessed = traced && program.divided() && !program.plan().call().is_op;
+  const auto witness = witnessed ? std::make_shared<at::Tensor>() : nullptr;
+  std::vector<std::shared_ptr<const Site>> shared;
+  for (Site& site : sites) {
+    if (witnessed) {
+      site.mesh = std::make_shared<LocalMesh>(*site.mesh);
+      site.mesh->witness = witness;
+      site.mesh->witnesses_gradients = program.tells_ranks_apart();
+    }
+    shared.push_back(std::make_shared<Site>(std::move(site)));
   }
-  return std::make_shared<Site>(std::move(site));
+  return shared;
 }
 
 }  // namespace
 
-Executable::Executable(std::shared_ptr<const Program> program, Site site, bool traced)
+Executable::Executable(std::shared_ptr<const Program> program, std::vector<Site> sites, bool traced)
     : program(std::move(program)),
-      site(site_for(std::move(site), *this->program, traced)),
+      sites(share(std::move(sites), *this->program, traced)),
+      site(this->sites.at(0)),
       traced(traced) {
   const Call& call = this->program->plan().call();
   auto paths = std::make_shared<Paths>();
   for (const OperandSteps& operand : this->program->operands()) {
     const bool own = operand.source == paths->size();
-    paths->push_back(
-        own ? std::make_shared<BoundPath>(
-                  std::shared_ptr<const Path>(this->program, &operand.entry), this->site)
-            : nullptr);
+    paths->push_back(own ? std::make_shared<BoundPath>(
+                               std::shared_ptr<const Path>(this->program, &operand.entry),
+                               this->sites[operand.entry.mesh])
+                         : nullptr);
     split_operands += own && is_split(operand.source) ? 1 : 0;
     compares = compares || (operand.read_only && !call.declares_writes && !traced);
   }
   entries = std::move(paths);
-  records = std::ranges::any_of(call.tensors, &TensorArgument::derives_gradient);
-  const bool several = std::ranges::any_of(call.mesh, [](int64_t ranks) { return ranks > 1; });
+  records = call.derives_gradients;
+  const bool several = std::ranges::any_of(call.meshes, [](const Mesh& mesh) {
+    return std::ranges::any_of(mesh, [](int64_t ranks) { return ranks > 1; });
+  });
   watches_draws = several && std::ranges::none_of(this->program->steps(), [](const CallStep& step) {
                     return std::holds_alternative<Reseed>(step);
                   });
@@ -49,19 +59,25 @@ Executable::Executable(std::shared_ptr<const Program> program, Site site, bool t
   results_.resize(call.results.size());
 }
 
+std::shared_ptr<BoundPath> Executable::bind(Path path) const {
+  const std::shared_ptr<const Site>& own = sites[path.mesh];
+  return std::make_shared<BoundPath>(std::move(path), own);
+}
+
 std::shared_ptr<BoundPath> Executable::result_path(size_t index, int element,
                                                    const at::Tensor& local,
                                                    const std::vector<int64_t>& dim_order,
                                                    uint32_t whole_gradient) {
   const auto make = [&] {
-    const Program::Returned returned{to_shape(local.sym_sizes()), local.element_size(), dim_order,
-                                     whole_gradient};
-    return std::make_shared<BoundPath>(program->result(index, element, &returned), site);
+    const Program::Returned returned{to_shape(local.sym_sizes()), local.element_size(),
+                                     local.is_floating_point(), dim_order, whole_gradient};
+    return bind(program->result(index, element, &returned));
   };
   if (local.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
     return make();
   }
-  c10::SmallVector<int64_t, 8> facts{local.element_size(), whole_gradient, local.dim()};
+  c10::SmallVector<int64_t, 8> facts{static_cast<int64_t>(local.scalar_type()), whole_gradient,
+                                     local.dim()};
   facts.append(dim_order.begin(), dim_order.end());
   facts.append(local.sizes().begin(), local.sizes().end());
   const auto slot = static_cast<size_t>(int64_t{element} + 1);
@@ -77,14 +93,16 @@ std::shared_ptr<BoundPath> Executable::result_path(size_t index, int element,
 std::shared_ptr<BoundPath> Executable::write_back(size_t operand) {
   write_backs_.resize(entries->size());
   if (!write_backs_[operand]) {
-    write_backs_[operand] = std::make_shared<BoundPath>(program->write_back(operand), site);
+    write_backs_[operand] = bind(program->write_back(operand));
   }
   return write_backs_[operand];
 }
 
 bool Executable::is_split(size_t operand) const {
-  return std::ranges::any_of(program->operands()[operand].entry.redistribution().place.layout.cuts,
-                             [&](const Cut& cut) { return site->mesh->mesh[cut.mesh_dim] > 1; });
+  const Path& entry = program->operands()[operand].entry;
+  const Mesh& mesh = sites[entry.mesh]->mesh->mesh;
+  return std::ranges::any_of(entry.redistribution().place.layout.cuts,
+                             [&](const Cut& cut) { return mesh[cut.mesh_dim] > 1; });
 }
 
 bool Executable::shards_are_alike(int element) {
@@ -133,6 +151,9 @@ Frame::Frame(std::shared_ptr<Executable> executable, std::span<const Sharded> op
     }
     shards_[i] = &entered_[i];
   }
+  if (program().leaves_ranks_idle()) {
+    bring_in_stand_ins();
+  }
 }
 
 at::Device Frame::device() const {
@@ -177,6 +198,11 @@ void Frame::run(const Reseed& step, Arguments& arguments) {
 }
 
 void Frame::run(const CallKernel& step, Arguments& arguments) {
+  if (skips_kernel()) {
+    seeded_.reset();
+    before_.resize(shards_.size());
+    return;
+  }
   running_ = &step;
   if (step.collective_dims != 0) {
     peers_ = std::make_shared<Peers>(executable_->site->mesh, !is_op(), links_);

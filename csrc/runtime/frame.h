@@ -20,8 +20,9 @@ namespace dtensor_rules {
 // placements.
 class Executable {
  public:
-  // `traced` says that the tensors are torch.compile's, and have no values.
-  Executable(std::shared_ptr<const Program> program, Site site, bool traced);
+  // There is a site for each mesh. `traced` says that the tensors are torch.compile's, and have no
+  // values.
+  Executable(std::shared_ptr<const Program> program, std::vector<Site> sites, bool traced);
 
   // Throws ShardingError if `local` contradicts the rule.
   std::shared_ptr<BoundPath> result_path(size_t index, int element, const at::Tensor& local,
@@ -33,7 +34,8 @@ class Executable {
   [[nodiscard]] bool is_split(size_t operand) const;
 
   const std::shared_ptr<const Program> program;
-  const std::shared_ptr<const Site> site;
+  const std::vector<std::shared_ptr<const Site>> sites;
+  const std::shared_ptr<const Site> site;  // the first
   const bool traced;
   std::shared_ptr<const Paths> entries;  // null where an earlier operand's shard serves
   bool records = false;                  // some operand's gradient follows from the program
@@ -44,6 +46,8 @@ class Executable {
   AuditSchedule schedule;
 
  private:
+  [[nodiscard]] std::shared_ptr<BoundPath> bind(Path path) const;
+
   struct KnownResult {
     std::vector<int64_t> facts;
     std::shared_ptr<BoundPath> path;
@@ -111,7 +115,16 @@ class Frame {
 
   [[nodiscard]] const Program& program() const { return *executable_->program; }
   [[nodiscard]] bool is_op() const { return program().plan().call().is_op; }
+  // A trace keeps the call, and the compiler drops it if nothing comes of it.
+  [[nodiscard]] bool skips_kernel() const {
+    return program().skips_kernel() && !executable_->traced;
+  }
   [[nodiscard]] at::Device device() const;
+
+  // Ranks with empty shards: idle.cpp.
+  void bring_in_stand_ins();
+  void drop_idle_work(std::span<Result> results);
+  [[nodiscard]] at::Tensor blank_for(const Result& result) const;
 
   void run(const SetInt& step, Arguments& arguments);
   void run(const Reseed& step, Arguments& arguments);
@@ -142,6 +155,12 @@ class Frame {
   std::vector<at::Tensor> entered_;
   // Into `entered_`, or to an operand's own shard. Null where an earlier operand's serves.
   c10::SmallVector<const at::Tensor*, 8> shards_;
+  struct StandIn {
+    size_t operand = 0;
+    const at::Tensor* shard = nullptr;  // the empty one
+    at::Tensor ones;
+  };
+  std::vector<StandIn> stand_ins_;
   c10::SmallVector<Before, 4> before_;
   torch::autograd::Edge entry_;
   Links links_;

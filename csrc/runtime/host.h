@@ -59,6 +59,8 @@ class Host {
   virtual void with_lock(c10::function_ref<void()> work) = 0;
   virtual void without_lock(c10::function_ref<void()> work) = 0;
 
+  // It takes the lock by itself.
+  virtual bool is_dtensor(const at::Tensor& tensor) = 0;
   // The result holds until `tensor` is freed or assigned to.
   virtual Sharded unwrap(const at::Tensor& tensor) = 0;
   virtual at::Tensor wrap(const at::Tensor& local, const Handle& spec) = 0;
@@ -75,6 +77,8 @@ class Host {
   // The value of a symbolic size in the call being traced, without a guard.
   virtual std::optional<int64_t> example(const c10::SymInt& size) = 0;
   virtual bool captures_cuda_graph() = 0;
+  // Seeds the host's own generators, until the handle is dropped.
+  virtual Handle seed_generators(uint64_t seed) = 0;
   virtual bool is_parameter(const at::Tensor& tensor) = 0;
 
   bool strict = false;  // a redistribution that would communicate is an error

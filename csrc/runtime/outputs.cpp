@@ -74,6 +74,9 @@ void note_write(const at::Tensor& tensor) {
 
 void Frame::finish(std::span<Result> results) {
   check_captured(results);
+  if (program().leaves_ranks_idle()) {
+    drop_idle_work(results);
+  }
   const std::vector<OperandSteps>& operands = program().operands();
   c10::SmallVector<std::optional<size_t>, 4> holders;
   c10::SmallVector<bool, 16> returned(shards_.size(), false);
@@ -253,10 +256,10 @@ std::vector<int64_t> Frame::dim_order(const Result& result, const at::Tensor& lo
     return order_by(local.sym_strides());
   }
   const Plan& plan = program().plan();
-  const Layout layout =
-      alike
-          ? Layout()
-          : plan.result(result.index, result.element, nullptr, program().rank().coordinate).layout;
+  const Layout layout = alike ? Layout()
+                              : plan.result(result.index, result.element, nullptr,
+                                            program().rank(result.element).coordinate)
+                                    .layout;
   // Merging such a dim into another is a view on some ranks, and a copy on the rest.
   if (std::ranges::any_of(layout.cuts, [](const Cut& cut) { return cut.pieces > 1; })) {
     return {};
@@ -314,10 +317,15 @@ at::Tensor Frame::wrap_result(const Result& result, std::optional<size_t> holder
   }
   const std::shared_ptr<BoundPath> path = executable_->result_path(
       result.index, result.element, local, dim_order(result, local), whole_gradient_);
+  if (program().is_idle(result.element)) {
+    const at::Tensor blank = blank_for(result);
+    return is_op() ? path->leave(blank) : leave(path, blank, links_);
+  }
   check_late_use(local, path->path().redistribution().place.layout);
   if (operand != nullptr && !scratch && !operand->entry.moves() && !before_[*holder].reshaped) {
     const std::shared_ptr<BoundPath>& entry = (*executable_->entries)[*holder];
-    if (!may_be_passed_on(*holder, path->path()) && can_be_view(*entry, *path)) {
+    if (!may_be_passed_on(*holder, path->path()) && can_be_view(*entry, *path) &&
+        !program().plan().leaves_a_rank_idle(program().plan().problem_of(result.element))) {
       return wrap_view(
           operands_[*holder], entry, local, path, links_,
           !is_op() && c10::GradMode::is_enabled() && is_view_of(local, *shards_[*holder]));

@@ -1,6 +1,7 @@
 #include "runtime/paths.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros_like.h>
 
@@ -37,6 +38,14 @@ at::Tensor run_move(at::Tensor local, const Move& move, const LocalMesh& mesh) {
       return chunks::take(local, move.made, ranks, rank);
     case Kind::kToPartial:
       return to_partial(local, move.pending, rank);
+    case Kind::kSelect:
+      return chunks::take(local, {move.made.dim}, move.made.pieces,
+                          rank * move.made.pieces / ranks);
+    case Kind::kPad: {
+      std::vector<at::Tensor> parts(move.made.pieces, at::zeros_like(local));
+      parts[rank * move.made.pieces / ranks] = local;
+      return at::cat(parts, move.made.dim);
+    }
     case Kind::kAllReduce:
       return collectives::all_reduce(local, move.pending, mesh, move.mesh_dim);
     case Kind::kAllGather:

@@ -51,6 +51,7 @@ SeededScope::SeededScope(int64_t seed, at::Device device, std::vector<at::Genera
     generators.push_back(at::globalContext().defaultGenerator(device));
   }
   auto bits = static_cast<uint64_t>(seed);
+  hosts_ = host->seed_generators(scramble(~bits));
   for (at::Generator& generator : generators) {
     if (std::ranges::none_of(saved_, [&](const auto& pair) { return pair.first == generator; })) {
       const std::scoped_lock lock(generator.mutex());

@@ -40,8 +40,7 @@ def _try_out(kernel: Kernel, facts: Sequence[Any], seeded: bool) -> None:
 
 def _sizes(kernel: Kernel, planned: PlannedCall, shards: Sequence[torch.Tensor]) -> list[int]:
     """Sizes of factors stay symbolic. The trial holds only for these values of all others."""
-    mesh, plan = planned.mesh, planned.plan
-    factors = [share.size for share in plan.shares(mesh.coordinate)]
+    factors = [share.size for share in planned.shares()]
     symbols.pin_all_but([size for shard in shards for size in shard.shape], factors)
     sizes: list[int] = []
 
@@ -50,7 +49,8 @@ def _sizes(kernel: Kernel, planned: PlannedCall, shards: Sequence[torch.Tensor])
             return
         shape: Sequence[int] = value.shape
         if index != UNLISTED:
-            place = plan.result(index, element, None, mesh.coordinate)
+            mesh = planned.mesh_of(element)
+            place = planned.plan.result(index, element, None, mesh.coordinate)
             local = _C.local_shape(place.shape, place.layout, mesh.shape, mesh.coordinate)
             shape = local if len(local) == value.ndim else shape
         for size, tried in zip(shape, value.shape, strict=True):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from dtensor_rules import _C
 from dtensor_rules._compat.symbols import example
@@ -55,6 +56,7 @@ class Explanation:
         operands: Sequence[Operand],
         mesh_shape: Sequence[int],
         mesh_names: Sequence[str],
+        other_meshes: Sequence[tuple[Sequence[int], Sequence[str]]] = (),
     ) -> None:
         self.name = name
         self.rule = rule
@@ -62,12 +64,11 @@ class Explanation:
         self._plan = plan
         self._program = program
         self._operands = operands
-        self._mesh_shape = mesh_shape
-        self._mesh_names = mesh_names
+        self._shapes, self._names = zip((mesh_shape, mesh_names), *other_meshes, strict=True)
         moves = program.report_moves()
         self.steps = [
-            Step(move.tensor, move.kind, mesh_names[move.mesh_dim], math.ceil(move.bytes), move.why)
-            for move in moves
+            Step(it.tensor, it.kind, self._names[it.mesh][it.mesh_dim], math.ceil(it.bytes), it.why)
+            for it in moves
         ]
         self.collectives = [
             s for s, move in zip(self.steps, moves, strict=True) if move.communicates
@@ -77,11 +78,12 @@ class Explanation:
     @property
     def choices(self) -> dict[str, str]:
         """What each mesh dim does, in words."""
-        problems = map(self._plan.choices, range(self._plan.problem_count))
-        return {
-            name: "; ".join(dict.fromkeys(map(_choice_text, made)))
-            for name, made in zip(self._mesh_names, zip(*problems, strict=True), strict=True)
-        }
+        texts: dict[str, dict[str, None]] = {}
+        for problem in range(self._plan.problem_count):
+            names = self._names[self._plan.mesh_index(problem)]
+            for name, choice in zip(names, self._plan.choices(problem), strict=True):
+                texts.setdefault(name, {})[_choice_text(choice)] = None
+        return {name: "; ".join(made) for name, made in texts.items()}
 
     def summary(self) -> str:
         """The collectives, on one line."""
@@ -93,7 +95,7 @@ class Explanation:
         return f"{self.name}: {'; '.join(steps) or 'no redistribution'}"
 
     def _rows(self) -> list[list[str]]:
-        mesh, plan = self._mesh_shape, self._plan
+        plan = self._plan
         tails: dict[str, list[list[str]]] = {}
         for step in self.steps:
             tail = [step.kind, step.mesh_dim, _size_text(step.bytes), step.why]
@@ -107,25 +109,29 @@ class Explanation:
 
         for i, operand in enumerate(self._operands):
             shape = "x".join(str(example(size)) for size in operand.shape) or "()"
+            mesh = self._shapes[operand.mesh]
             ends = operand.layout.describe(mesh), plan.operand(i).describe(mesh)
             add([operand.label, shape, *ends], "stays" if operand.first in (None, i) else "shared")
         for index in range(len(parsed(self.rule).results)):
-            elements = self._program.result_elements()
-            places = [plan.result(index, element, None, [0] * len(mesh)) for element in elements]
-            left = " | ".join(dict.fromkeys(place.layout.describe(mesh) for place in places))
-            end = " | ".join(dict.fromkeys(place.destination.describe(mesh) for place in places))
+            lefts, finals = [], []
+            for element in self._program.result_elements():
+                mesh = self._shapes[plan.mesh_index(element)]
+                place = plan.result(index, element, None, [0] * len(mesh))
+                lefts.append(place.layout.describe(mesh))
+                finals.append(place.destination.describe(mesh))
+            left, end = (" | ".join(dict.fromkeys(texts)) for texts in (lefts, finals))
             add([f"result {index}", "", "" if left == end else left, end], "")
         for label in list(tails):
             add([label, "", "", ""], "")
         return rows
 
     def __str__(self) -> str:
-        mesh = zip(self.choices.items(), self._mesh_shape, strict=True)
+        sizes = dict(zip(chain(*self._names), chain(*self._shapes), strict=True))
         count = len(self.collectives)
         total = f"{count} collective{'' if count == 1 else 's'}, {_size_text(self.bytes)} per rank"
         lines = [
             f"{self.name}: {self.rule}",
-            *(f"mesh dim {name} ({size} ranks) {choice}" for (name, choice), size in mesh),
+            *(f"mesh dim {name} ({sizes[name]} ranks) {it}" for name, it in self.choices.items()),
             "",
             *_table(self._rows()),
             "",

@@ -6,8 +6,9 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
+from dtensor_rules._compat import tracing
 from dtensor_rules._compat.tracing import hidden_from_dynamo
-from dtensor_rules.sharding import _outside, _transforms
+from dtensor_rules.sharding import _operands, _outside, _transforms
 from dtensor_rules.sharding._callee import Callee, Collective
 from dtensor_rules.sharding._operands import Args, KernelFacts, Kwargs
 from dtensor_rules.sharding._planned import PlannedCall
@@ -46,12 +47,16 @@ class FunctionCallee(Callee):
         return super().run_new(args, kwargs)
 
     def execute_outside(self, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
-        wholes = tuple(
-            _outside.guess(planned, index, planned.rule.zipped and not combine)
-            for index, combine in enumerate(planned.rule.combines)
-        )
         tensors = planned.tensors(args, kwargs)
-        return planned.prepared.map_results(
-            wholes[0] if len(wholes) == 1 else wholes or None,
-            functools.partial(_outside.result, planned, tensors),
-        )
+        if self.fake is not None:
+            with tracing.fakes_of(tensors) as fakes:
+                fake_args, fake_kwargs = _operands.replace(planned.positions, fakes, args, kwargs)
+                wholes = self.fake(*fake_args, **fake_kwargs)
+        else:
+            wholes = tuple(
+                _outside.guess(planned, index, planned.rule.zipped and not combine)
+                for index, combine in enumerate(planned.rule.combines)
+            )
+            wholes = wholes[0] if len(wholes) == 1 else wholes or None
+        visit = functools.partial(_outside.result, planned, tensors)
+        return planned.prepared.map_results(wholes, visit)

@@ -13,6 +13,7 @@ from dtensor_rules import _C
 from dtensor_rules._compat import dtensor, symbols, tracing
 from dtensor_rules._compat.dtensor import Spec, StridedShard
 from dtensor_rules._errors import ShardingError
+from dtensor_rules.sharding._generators import SeededGenerators
 
 _MAX_REMEMBERED = 512
 REPLICATED = _C.Layout([], [])
@@ -147,6 +148,7 @@ _C.use_dtensor(
     types.SimpleNamespace(
         DTensor=DTensor,
         Parameter=torch.nn.Parameter,
+        SeededGenerators=SeededGenerators,
         PENDING_TYPE=dtensor.AsyncCollectiveTensor,
         TRACED_TYPES=tracing.TRACED_TYPES,
         identify=tracing.never_compiled(identify),

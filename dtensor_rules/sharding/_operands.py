@@ -19,6 +19,7 @@ Kwargs = Mapping[str, Any]
 Position = tuple[int | str, int]
 
 NOT_IN_LIST = -1
+_INT_BITS = 62
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, numbers.Number)
 
 
@@ -44,6 +45,7 @@ class Operand:
     first: int | None = None  # the first operand that is this very tensor
     derives_gradient: bool = False
     plain: bool = False
+    mesh: int = 0  # among the call's
 
     @property
     def label(self) -> str:
@@ -117,6 +119,11 @@ def _integers(rule: CheckedRule, args: Args, kwargs: Kwargs) -> dict[str, int]:
             continue
         if isinstance(value, numbers.Integral):
             value = int(value)
+            if argument.keyed and value.bit_length() > _INT_BITS:
+                raise ShardingError(
+                    f"{argument.label} is {value}, which is no size or dim of a tensor. "
+                    "Correct the argument or the rule."
+                )
         elif not isinstance(value, torch.SymInt):
             raise ShardingError(
                 f"{argument.label} is a {type(value).__name__}, but the rule uses it as an int. "
@@ -134,6 +141,7 @@ def make_plan(
     operands: Sequence[Operand],
     args: Args,
     kwargs: Kwargs,
+    *other_mesh_shapes: Sequence[int],
 ) -> _C.Plan:
     tensors = [
         (
@@ -149,6 +157,8 @@ def make_plan(
             operand.derives_gradient,
             operand.plain,
             not (operand.plain and operand.shape) or dtensor.allows_plain_tensors(),
+            operand.dtype.is_floating_point,
+            operand.mesh,
         )
         for i, operand in enumerate(operands)
     ]
@@ -157,9 +167,10 @@ def make_plan(
         for parameter in rule.mentioned
         if isinstance(Signature.value(parameter, args, kwargs), _NUMBERS)
     }
+    meshes = [mesh_shape, *other_mesh_shapes]
     try:
         return _C.Plan(
-            *(rule.parsed, mesh_shape, tensors, _integers(rule, args, kwargs), given_numbers),
+            *(rule.parsed, meshes, tensors, _integers(rule, args, kwargs), given_numbers),
             *(rule.result_kinds, rule.whole_because, kernel.is_op, kernel.declares_writes),
         )
     except ShardingError as error:

@@ -10,6 +10,7 @@ from dtensor_rules import _C
 from dtensor_rules._compat import dtensor
 from dtensor_rules._compat.dtensor import Spec
 from dtensor_rules._errors import ShardingError
+from dtensor_rules.sharding._checked_rule import UNLISTED
 from dtensor_rules.sharding._layouts import spec_for
 from dtensor_rules.sharding._operands import NOT_IN_LIST
 from dtensor_rules.sharding._planned import PlannedCall
@@ -37,15 +38,16 @@ class _Outside(torch.autograd.Function):
 def result(
     planned: PlannedCall,
     tensors: Sequence[torch.Tensor],
-    whole: torch.Tensor | None,
+    whole: Any,
     index: int,
     element: int,
-) -> torch.Tensor | None:
+) -> Any:
     """A DTensor like the meta tensor `whole`, placed as that result is inside the mesh."""
-    if whole is None:
-        return None
-    layout = planned.plan.result(index, element, None, planned.mesh.coordinate).destination
-    spec = spec_for(planned.mesh.device_mesh, layout, whole.shape, whole)
+    if not isinstance(whole, torch.Tensor) or index == UNLISTED:
+        return None if isinstance(whole, torch.Tensor) else whole
+    mesh, floating = planned.mesh_of(element), whole.is_floating_point()
+    layout = planned.plan.result(index, element, None, mesh.coordinate, floating).destination
+    spec = spec_for(mesh.device_mesh, layout, whole.shape, whole)
     if not any(operand.derives_gradient for operand in planned.operands):
         return _without_data(spec, tensors[0].device)
     made: torch.Tensor = _Outside.apply(spec, *tensors)
@@ -58,9 +60,10 @@ def guess(planned: PlannedCall, index: int, is_list: bool) -> torch.Tensor | lis
     A rule tells neither dtypes nor the sizes of `_`. They come from the first operand that would
     fit the result.
     """
-    plan, mesh = planned.plan, planned.mesh
+    plan = planned.plan
 
     def one(element: int) -> torch.Tensor:
+        mesh = planned.mesh_of(element)
         for i, operand in enumerate(planned.operands):
             if planned.rule.zipped and operand.index != element:
                 continue

@@ -15,7 +15,14 @@ from dtensor_rules.sharding import _operands
 from dtensor_rules.sharding._checked_rule import CheckedRule
 from dtensor_rules.sharding._explanation import Explanation
 from dtensor_rules.sharding._layouts import REPLICATED
-from dtensor_rules.sharding._operands import Args, KernelFacts, Kwargs, Operand, Position
+from dtensor_rules.sharding._operands import (
+    NOT_IN_LIST,
+    Args,
+    KernelFacts,
+    Kwargs,
+    Operand,
+    Position,
+)
 from dtensor_rules.sharding._shard import Share
 from dtensor_rules.sharding._signature import Signature
 
@@ -48,10 +55,13 @@ class PlannedCall:
         self.operands: list[Operand] = []
         self.traced = False
         self._shares: list[Share] | None = None
-        distributions = self._read_tensors(kernel, args, kwargs)
-        self.mesh = mesh = distributions[0].mesh
+        distributions = self._group_by_mesh(self._read_tensors(kernel, args, kwargs))
+        # Only under zip may there be several.
+        self.meshes = [on_mesh[0].mesh for on_mesh in distributions]
+        self.mesh = self.meshes[0]
+        first, *others = (mesh.shape for mesh in self.meshes)
         self.plan = _operands.make_plan(
-            self.name, rule, kernel, mesh.shape, self.operands, args, kwargs
+            self.name, rule, kernel, first, self.operands, args, kwargs, *others
         )
         if choices:
             self.plan.force(choices)
@@ -68,10 +78,10 @@ class PlannedCall:
 
     def _read_tensors(
         self, kernel: KernelFacts, args: Args, kwargs: Kwargs
-    ) -> list[_C.Distribution]:
-        """Lists the operands, and returns the distributions of the DTensors without repeats."""
+    ) -> list[_C.Distribution | None]:
+        """Lists the operands, and returns the distribution of each that is a DTensor."""
         records = not kernel.is_op and torch.is_grad_enabled()
-        labels: dict[_C.Distribution, str] = {}
+        distributions: list[_C.Distribution | None] = []
         firsts: dict[int, int] = {}
         for position, list_length, tensor in _operands.find(args, kwargs, torch.Tensor):
             name = self.signature.name_of(position[0])
@@ -92,18 +102,53 @@ class PlannedCall:
             )
             self.positions.append(position)
             self.operands.append(operand)
-            if distribution is not None and distribution not in labels:
-                labels[distribution] = operand.label
-                self.traced |= tracing.is_traced(dtensor.raw_local_of(tensor))
-        first, *others = labels
-        for other in others:
-            meshes = first.mesh.device_mesh, other.mesh.device_mesh
-            if meshes[0] is not meshes[1] and meshes[0] != meshes[1]:
+            distributions.append(distribution)
+            if distribution is not None and not self.traced:
+                self.traced = tracing.is_traced(dtensor.raw_local_of(tensor))
+        return distributions
+
+    def _group_by_mesh(
+        self, distributions: Sequence[_C.Distribution | None]
+    ) -> list[list[_C.Distribution]]:
+        """Tells each operand its mesh, and returns each mesh's distributions without repeats."""
+        groups: list[list[_C.Distribution]] = []
+        numbers: dict[_C.Distribution, int] = {}
+        for found in distributions:
+            if found is not None and found not in numbers:
+                mesh = found.mesh.device_mesh
+                known = (group[0].mesh.device_mesh for group in groups)
+                same = (i for i, other in enumerate(known) if other is mesh or other == mesh)
+                numbers[found] = number = next(same, len(groups))
+                groups += [[]] if number == len(groups) else []
+                groups[number].append(found)
+        if len(groups) == 1:
+            return groups
+        # The first DTensor of each problem. One that serves them all is a problem of its own.
+        leaders: dict[object, Operand] = {}
+        for operand, found in zip(self.operands, distributions, strict=True):
+            if found is None:
+                continue
+            operand.mesh = numbers[found]
+            problem = operand.label if operand.index == NOT_IN_LIST else operand.index
+            leader = leaders.setdefault(problem if self.rule.zipped else None, operand)
+            if leader.mesh != operand.mesh:
                 raise ShardingError(
-                    f"{self.name}: {labels[first]} is on {meshes[0]}, but {labels[other]} is on "
-                    f"{meshes[1]}. Put them on one mesh."
+                    f"{self.name}: {leader.label} is on {groups[leader.mesh][0].mesh.device_mesh}, "
+                    f"but {operand.label} is on {found.mesh.device_mesh}. Put them on one mesh."
                 )
-        return [first, *others]
+        if len({group[0].mesh.inside for group in groups}) > 1:
+            raise ShardingError(
+                f"{self.name}: this rank is in only some of the meshes that the lists' tensors are "
+                "on. Make one call for each mesh."
+            )
+        for operand in self.operands:
+            if operand.plain and operand.index in leaders:
+                operand.mesh = leaders[operand.index].mesh
+        return groups
+
+    def mesh_of(self, element: int) -> _C.LocalMesh:
+        """The mesh of an element of the lists."""
+        return self.meshes[self.plan.mesh_index(element)]
 
     def _rearrange(self, count: int, keywords: list[str]) -> None:
         """An argument that is rewritten must be passed even if the caller left it out, and a
@@ -143,13 +188,13 @@ class PlannedCall:
         return _operands.values_at(self.positions, args, kwargs)
 
     def explain(self) -> Explanation:
-        mesh = self.mesh
+        meshes = [(mesh.shape, mesh.names) for mesh in self.meshes]
         return Explanation(
             self.name,
             self.rule.rule,
             self.plan,
             self.program,
             self.operands,
-            mesh.shape,
-            mesh.names,
+            *meshes[0],
+            meshes[1:],
         )

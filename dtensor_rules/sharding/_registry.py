@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from dtensor_rules import _C
 from dtensor_rules._compat import operators
 from dtensor_rules._errors import RuleError
 from dtensor_rules._schema import is_op, own_op_or, resolve_op
@@ -44,6 +45,7 @@ def register(op: object, rule: RuleLike, *, collective: Collective | None = None
     callee = _Registered(overload, rule, collective)
     entry = callee.calls.entry(callee, callee.kernel, overload)
     operators.set_dtensor_entry(overload, entry)
+    _C.keep_gradients_plain(callee.name)
     _strategy.publish(callee)
     _callees[callee.name] = callee
     _compile_cache.note_rule(callee.name, callee.source.given)

@@ -1,7 +1,7 @@
 """States a rule as a DTensor strategy, for the tools that read DTensor's tables.
 
-A strategy cannot rewrite an argument, hold a collective, reseed, weigh a mean or write a tensor
-back, so the options that need one of these are left out.
+A strategy cannot rewrite an argument, hold a collective, reseed, weigh a mean, finish a result
+or write a tensor back, so the options that need one of these are left out.
 """
 
 import itertools
@@ -52,7 +52,9 @@ def _state(
         place = (
             None if index == UNLISTED else plan.result(index, NOT_IN_LIST, None, mesh.coordinate)
         )
-        if place is not None and (place.scaled or any(c.pieces > 1 for c in place.layout.cuts)):
+        if place and (
+            place.scaled or place.finished or any(c.pieces > 1 for c in place.layout.cuts)
+        ):
             return None
         results.append(None if place is None else place.layout)
     return inputs, results
@@ -70,7 +72,7 @@ def _options(callee: OpCallee, args: Args, kwargs: Kwargs) -> Iterator[strategie
     plan = _operands.make_plan(callee.name, rule, callee.facts, mesh.shape, operands, args, kwargs)
     # The length of a list of results shows only when the kernel runs.
     known = not rule.zipped and _C.ResultKind.list not in rule.result_kinds
-    choices = plan.possible_choices(0) if known else [""]
+    choices = [it for it in plan.possible_choices(0) if not it.startswith("(")] if known else [""]
 
     def spec_of(layout: _C.Layout) -> Spec:
         return bare_spec(mesh.device_mesh, layout)

@@ -29,6 +29,7 @@ TensorArgument make_tensor(const Pattern& pattern, const Shape& sizes, const Mes
   TensorArgument tensor;
   tensor.parameter = tensor.name = pattern.argument.text;
   tensor.item_bytes = 4;
+  tensor.floating = true;
   tensor.access = dice.below(6) == 0 ? Access::kMutate : Access::kRead;
   for (const Dim& dim : pattern.dims) {
     int64_t size = 1;
@@ -37,7 +38,8 @@ TensorArgument make_tensor(const Pattern& pattern, const Shape& sizes, const Mes
       size = size * (part.factor == kNoFactor ? whole : sizes[part.factor].pin()) % 4096;
     }
     if (tensor.shape.size() < 4) {
-      tensor.shape.emplace_back(dim.is_ellipsis() ? 4 : size);
+      const int shortfall = dim.parts.size() > 1 && size > 0 && dice.below(4) == 0 ? 1 : 0;
+      tensor.shape.emplace_back(dim.is_ellipsis() ? 4 : size - shortfall);
     }
   }
   for (int mesh_dim = 0; mesh_dim < std::ssize(mesh); ++mesh_dim) {
@@ -53,9 +55,9 @@ TensorArgument make_tensor(const Pattern& pattern, const Shape& sizes, const Mes
 
 Call make_call(const Rule& rule, Dice& dice) {
   Call call;
-  call.mesh.resize(1 + dice.below(3));
-  for (int64_t& ranks : call.mesh) {
-    ranks = 1 + dice.below(3);
+  Mesh& mesh = call.meshes.emplace_back(1 + dice.below(3));
+  for (int64_t& ranks : mesh) {
+    ranks = 1 + dice.below(4);
   }
   Shape sizes;
   for (size_t i = 0; i < rule.factors.size(); ++i) {
@@ -63,7 +65,7 @@ Call make_call(const Rule& rule, Dice& dice) {
   }
   for (const Pattern& operand : rule.operands) {
     if (call.tensors.empty() || dice.below(8) != 0) {
-      call.tensors.push_back(make_tensor(operand, sizes, call.mesh, dice));
+      call.tensors.push_back(make_tensor(operand, sizes, mesh, dice));
       call.tensors.back().first = call.tensors.size() - 1;
     }
     if (const auto indexed = operand.indexed_dim()) {
@@ -98,13 +100,13 @@ void check_adjoint(const Path& path, const Rank& rank) {
 void plan_a_call(const std::shared_ptr<const Rule>& rule, Dice& dice) {
   const auto plan = std::make_shared<Plan>(rule, make_call(*rule, dice));
   Coordinate coordinate;
-  for (const int64_t ranks : plan->call().mesh) {
+  for (const int64_t ranks : plan->call().meshes[0]) {
     coordinate.push_back(dice.below(ranks));
   }
-  const Program program(plan, coordinate);
+  const Program program(plan, {coordinate});
   const auto moves = program.report_moves();
   // Every rank runs the same collectives.
-  require(moves.size() == Program(plan, Coordinate(coordinate.size())).report_moves().size());
+  require(moves.size() == Program(plan, {Coordinate(coordinate.size())}).report_moves().size());
   for (const MoveReport& report : moves) {
     require(!report.why.empty());
   }
@@ -113,8 +115,8 @@ void plan_a_call(const std::shared_ptr<const Rule>& rule, Dice& dice) {
   }
   for (size_t i = 0; i < rule->results.size(); ++i) {
     const Path path = program.result(i, kNotInList, nullptr);
-    require(
-        in_mesh_order(path.redistribution().outside.layout.cuts, plan->call().mesh).has_value());
+    require(in_mesh_order(path.redistribution().outside.layout.cuts, plan->call().meshes[0])
+                .has_value());
     check_adjoint(path, program.rank());
   }
 }

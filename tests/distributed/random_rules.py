@@ -19,6 +19,7 @@ class Pattern:
     combine: str = ""
     broadcast: set = field(default_factory=set)
     dropped: int = 0  # leading dims of the ellipsis that this operand lacks
+    short: tuple | None = None  # a dim of blocks, and the elements that the last one lacks
 
     @property
     def parts(self):
@@ -54,6 +55,11 @@ class Case:
         self.named = named = self.factors[len(self.ellipsis) :]
         self.operands = {name: self._operand() for name in NAMES[: pick.randint(1, 3)]}
         self._bind_all_factors()
+        # `a` has the dim (h g), and `b` has h alone, as grouped-query attention does.
+        self.pair = named[:2] if len(named) > 1 and "b" in self.operands else []
+        self.pair = self.pair if pick.random() < 0.4 else []
+        if self.pair:
+            self._make_pair()
         self.twins = (
             len(self.operands) < 3 and pick.random() < 0.15
         )  # the last operand is `a` again
@@ -73,6 +79,8 @@ class Case:
             self.bias = self.results[0]
         if not self.linear and not self.collective and pick.random() < 0.25:
             self.out = Pattern(self._dims(self._subset(0.85), whole=False))
+        if self.pair and self.out:
+            self._join_pair(self.out)
         self.in_list = pick.random() < 0.4  # the size and the offset are elements of `ints`
         self.like = self._maybe(list(self.operands), 0.25)
         self.keep = self._maybe(list(self.operands), 0.1)
@@ -95,6 +103,7 @@ class Case:
         # With the whole gradient, each rank would count what joins a result after the reduction.
         if self.backward == "whole" and (self.bias or self.extra == "view"):
             self.backward = "term"
+        self._shorten_last_block()
         # The problems of a call. Under zip they differ in their sizes, and `b` may serve them all.
         self.shares_b = (
             self.zipped and "b" in self.operands and not self.twins and pick.random() < 0.4
@@ -107,6 +116,10 @@ class Case:
                 factor: pick.choice(SIZES) or size or 1 for factor, size in self.sizes.items()
             }
             other.sizes |= {factor: self.sizes[factor] for factor in fixed}
+        # The last element lies on a mesh of its own.
+        self.two_meshes = (
+            len(self.elements) > 1 and not self.shares_b and self.extra != "random"
+        ) and pick.random() < 0.6
 
     def _maybe(self, options, chance):
         return self.random.choice(options) if self.random.random() < chance else None
@@ -144,6 +157,40 @@ class Case:
             if not any(factor in set(p.parts) - p.broadcast for p in self.operands.values()):
                 first.dims.append([factor])
 
+    def _join_pair(self, pattern):
+        """Turns the dim of g into (h g), which then holds the only h."""
+        h, g = self.pair
+        if g in pattern.parts:
+            pattern.dims = [self.pair if g in dim else dim for dim in pattern.dims if h not in dim]
+            pattern.broadcast -= {h, g}
+
+    def _make_pair(self):
+        h, g = self.pair
+        self.sizes |= {h: self.random.choice((1, 2, 2, 2, 3, 4)), g: self.random.choice((2, 3, 4))}
+        for name, factor in (("a", g), ("b", h)):
+            pattern = self.operands[name]
+            pattern.dims = [dim for dim in pattern.dims if not {h, g} & {*dim}] + [[factor]]
+            pattern.broadcast -= {h, g}
+        for pattern in self.operands.values():
+            self._join_pair(pattern)
+
+    def _shorten_last_block(self):
+        """In `a`, and in proportion in the results."""
+        a = self.operands["a"]
+        blocks = [dim for dim in a.dims if self._is_blocks(dim) and self.sizes[dim[0]] > 0]
+        if not blocks or self.random.random() < 0.4:
+            return
+        factor, block = blocks[0]
+        starts = [dim for p in self.results for dim in p.dims if dim[0] == factor and len(dim) > 1]
+        if all(map(self._is_blocks, starts)):
+            a.short = blocks[0], self.random.choice((1, 1, block - 1))
+            for pattern in self.results:
+                for dim in (dim for dim in pattern.dims if dim in starts):
+                    pattern.short = dim, a.short[1] * dim[1] // block
+
+    def _is_blocks(self, dim):
+        return len(dim) == 2 and isinstance(dim[1], int) and self._text(Pattern([dim]))[-3] != "_"
+
     def _result(self):
         kept = self._subset(0.7)
         lacking = [factor for factor in self.factors if factor not in kept]
@@ -156,7 +203,10 @@ class Case:
         pairs = [i for i in range(len(dims) - 1) if {*dims[i], *dims[i + 1]} <= set(self.named)]
         if pairs and self.random.random() < 0.3:
             dims[pairs[0]] += dims.pop(pairs[0] + 1)
-        return Pattern(dims, self.random.choice(words) if lacking else "")
+        pattern = Pattern(dims, self.random.choice(words) if lacking else "")
+        if self.pair and {*self.pair} <= {*kept} and all(len(dim) == 1 for dim in dims):
+            self._join_pair(pattern)
+        return pattern
 
     def _text(self, pattern):
         words = []
@@ -211,13 +261,20 @@ class Case:
     def shape(self, pattern):
         sizes = self.sizes | dict.fromkeys(pattern.broadcast, 1)
         shape = [math.prod(sizes.get(part, part) for part in dim) for dim in pattern.dims]
+        if pattern.short:
+            shape[pattern.dims.index(pattern.short[0])] -= pattern.short[1]
         return shape[pattern.dropped :]
 
-    def _align(self, tensor, pattern, linear):
+    def _align(self, tensor, pattern, linear, heads):
         """Folds the whole parts away, by position, and orders the dims as `factors`."""
         tensor = tensor[(None,) * pattern.dropped]
+        if pattern.short:
+            at, block = pattern.dims.index(pattern.short[0]), pattern.short[0][1]
+            padding = (0, -tensor.shape[at] % block)
+            tensor = torch.nn.functional.pad(tensor.movedim(at, -1), padding).movedim(-1, at)
         shape = []
         for dim, size in zip(pattern.dims, tensor.shape, strict=True):
+            dim = [heads, dim[1]] if dim == self.pair else dim
             fixed = math.prod(part for part in dim if isinstance(part, int))
             shape += [part if isinstance(part, int) else size // fixed for part in dim]
         tensor, parts = tensor.reshape(shape), pattern.parts
@@ -235,7 +292,7 @@ class Case:
             return OwnSum.apply(values, shard, self.collective, expects)
         return shard.all_reduce(values, self.collective)
 
-    def _spell_out(self, values, pattern, shard):
+    def _spell_out(self, values, pattern, shard, ends_short=False):
         """Reduces over the factors that `pattern` lacks, and gives the rest its dims."""
         kept = [factor for factor in self.factors if factor in pattern.parts]
         lacking = [i for i, factor in enumerate(self.factors) if factor not in kept]
@@ -249,7 +306,11 @@ class Case:
             if isinstance(part, int):
                 values = (values[..., None] * _weights(part, values)).movedim(-1, i)
         sizes = iter(values.shape)
-        return values.reshape([math.prod(next(sizes) for _ in dim) for dim in pattern.dims])
+        values = values.reshape([math.prod(next(sizes) for _ in dim) for dim in pattern.dims])
+        if pattern.short and ends_short:
+            at = pattern.dims.index(pattern.short[0])
+            values = values.narrow(at, 0, values.shape[at] - pattern.short[1])
+        return values
 
     def _lay_out(self, result):
         if self.memory == "transposed" and result.ndim > 1:
@@ -279,7 +340,10 @@ class Case:
         if self.access == "scratch":
             a.detach().fill_(torch.nan)
         members = {name for group in self.linear for name in group}
-        terms = {n: self._align(given[n], p, n in members) for n, p in self.operands.items()}
+        heads = b.shape[-1] if self.pair else None
+        terms = {n: self._align(given[n], p, n in members, heads) for n, p in self.operands.items()}
+        first = self.operands["a"]
+        ends_short = first.short and a.shape[first.dims.index(first.short[0])] % first.short[0][1]
         values = -2 if flag else 1
         for group in self.linear:
             values = values * sum([terms.pop(name) for name in group])
@@ -303,7 +367,9 @@ class Case:
         if self.collective:
             total = values.sum(self.factors.index(self.collective), keepdim=True)
             values = values + (total if shard is None else self._all_reduce(shard, total, "term"))
-        results = [self._lay_out(self._spell_out(values, p, shard)) for p in self.results]
+        results = [
+            self._lay_out(self._spell_out(values, p, shard, ends_short)) for p in self.results
+        ]
         if bias is not None:
             results[0] = results[0] + bias
         if out is not None:

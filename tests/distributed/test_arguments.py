@@ -342,3 +342,10 @@ def test_ranks_outside_the_mesh(mesh, kind):
         assert (y.to_local().shape, kernel.calls) == ((0,), [])
     else:
         assert_same((y, total), function(x, w))
+
+
+@pytest.mark.parametrize("dim", [1.0, "1", 2**70, torch.tensor(1)], ids=str)
+def test_an_int_of_the_wrong_kind_is_named(mesh, dim):
+    scan = dr.wrap(lambda x, dim: x.cumsum(dim), "x[... _@dim ...] -> [... _ ...]")
+    with pytest.raises(dr.ShardingError, match="dim is "):
+        scan(spread(randn(4, 4), mesh, Shard(0)), dim)

@@ -1,5 +1,8 @@
 """`like`, `whole`, `random`, `const`, `scratch`, and sizes and offsets in lists."""
 
+import random
+
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -128,6 +131,19 @@ def test_random_sends_a_seed_only_among_replicas(mesh):
     assert [step.tensor for step in dr.explain(wrapped, (whole,)).collectives] == ["the seed"]
     with dr.strict(), collectives("all_reduce"):
         wrapped(split), wrapped(whole)
+
+
+@pytest.mark.parametrize("module", [random, numpy.random], ids=["Python", "numpy"])
+def test_random_seeds_the_generators_that_kernels_take_seeds_from(mesh, module):
+    draw = dr.wrap(lambda x: x + module.random(), "x[...] -> [...]; random")
+    module.seed(0)
+    split = [draw(spread(torch.zeros(4), mesh, S0)).full_tensor() for _ in range(2)]
+    assert torch.cat(split).unique().numel() == 8
+    first = module.random()
+    module.seed(0)
+    assert module.random() == first
+    module.seed(mesh.get_local_rank())
+    assert_same_on_all_ranks(draw(spread(torch.zeros(2), mesh, R)).to_local().tolist())
 
 
 def test_random_admits_an_op_that_takes_a_generator(mesh):

@@ -4,6 +4,7 @@ strides, over several calls, for ops and functions, in eager mode, checkpointed 
 DIFFERENTIAL_CASES, DIFFERENTIAL_SEED and DIFFERENTIAL_RANKS set the size of a longer run.
 """
 
+import collections
 import functools
 import math
 import os
@@ -17,6 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 import dtensor_rules as dr
+from dtensor_rules.sharding.internals import observe
 from tests.distributed.random_rules import Case
 from tests.distributed.support import (
     Kernel,
@@ -109,6 +111,9 @@ class Check:
         self.case = case = Case(seed)
         self.pick = pick = case.random
         self.mesh = mesh = pick.choice(meshes)
+        self.meshes = [mesh] * len(case.elements)  # by element
+        if case.two_meshes:
+            self.meshes[-1] = pick.choice([other for other in meshes if other != mesh])
         self.twin = list(case.operands)[-1] if case.twins else None
         self.wholes = {
             (name, i): randn(
@@ -119,21 +124,28 @@ class Check:
             if name != self.twin and not (name == "b" and case.shares_b and i > 0)
         }
         self.placements = {
-            key: [Replicate()] * mesh.ndim
+            key: [Replicate()] * self.meshes[key[1]].ndim
             if key[0] == case.plain
-            else random_placements(pick, t.shape, mesh)
+            else random_placements(pick, t.shape, self.meshes[key[1]])
             for key, t in self.wholes.items()
         }
+        # Chance alone would seldom split the dims that are hardest to split.
+        a = case.operands["a"]
+        if (case.pair or a.short) and pick.random() < 0.6:
+            dim = a.dims.index(case.pair or a.short[0])
+            for (name, i), placements in self.placements.items():
+                placements[:] = [Shard(dim) if name == "a" else Replicate()] * self.meshes[i].ndim
         self.collective = case.collective_kernel if case.collective else None
         self.compiled = seed % COMPILED_EVERY == COMPILED_EVERY - 1
         # What a step returns for each element: the results, the extra one, and `out` afterwards.
         self.width = len(case.results) + bool(case.extra) + bool(case.out)
         self.strides = []
         self.draws = set()
+        self.features = set()
 
     def __str__(self):
         sizes = [element.sizes for element in self.case.elements]
-        where = f"on {self.mesh.shape}: {self.placements}"
+        where = f"on {[mesh.shape for mesh in self.meshes]}: {self.placements}"
         return f"seed {self.seed}: {self.case.rule} with {sizes} {where}"
 
     def run(self, function, tensors, needs_grad, flag, mode):
@@ -150,13 +162,15 @@ class Check:
         }
         if isinstance(results[0], DTensor):
             for i, seed in seeds.items():
-                placements = random_placements(self.pick, seed.shape, self.mesh, ["sum"])
+                mesh = results[i].device_mesh
+                assert mesh == self.meshes[i // self.width]
+                placements = random_placements(self.pick, seed.shape, mesh, ["sum"])
                 # A compiled backward pass expects gradients that lie as the results do.
                 if self.compiled:
                     placements = [
                         Replicate() if p.is_partial() else p for p in results[i].placements
                     ]
-                seeds[i] = spread(seed, self.mesh, *placements)
+                seeds[i] = spread(seed, mesh, *placements)
         live = [i for i in ends if results[i].requires_grad]
         outputs, seeds = [results[i] for i in live], [seeds[i] for i in live]
         return results + list(torch.autograd.grad(outputs, leaves, seeds))
@@ -191,7 +205,8 @@ class Check:
         if key[0] == self.case.plain:
             return self.wholes[key].clone()
         order = self.pick.choice(("dense", "dense", "dense", "transposed", "sliced"))
-        return in_memory(spread(self.wholes[key], self.mesh, *self.placements[key]), order)
+        mesh = self.meshes[key[1]]
+        return in_memory(spread(self.wholes[key], mesh, *self.placements[key]), order)
 
     def call(self, kernel, needs_grad, mode, form):
         case, flag = self.case, self.pick.random() < 0.5
@@ -211,7 +226,7 @@ class Check:
             if key[0] == case.plain and i < len(found):
                 assert type(found[i]) is torch.Tensor
                 whole = found[i].clone(memory_format=torch.contiguous_format)
-                found[i] = spread(whole, self.mesh, *self.placements[key])
+                found[i] = spread(whole, self.meshes[key[1]], *self.placements[key])
 
         for i, element in enumerate(case.elements if case.extra == "random" else ()):
             with torch.no_grad():
@@ -222,7 +237,8 @@ class Check:
         for element in case.elements:
             element.noise = None
         # DTensor takes seconds to plan a gather of strided shards on a larger mesh.
-        assert_same(found, expected, gather=self.mesh.ndim == 1 and self.seed % 4 == 0)
+        flat = all(mesh.ndim == 1 for mesh in self.meshes)
+        assert_same(found, expected, gather=flat and self.seed % 4 == 0)
         for key, tensor in tensors.items():
             if key[0] == "out" and not copies:
                 assert list(tensor.placements) == self.placements[key]
@@ -249,12 +265,22 @@ class Check:
         for result, pattern in zip(results, case.results, strict=False):
             for i, (arrived, ended) in enumerate(zip(placements, result.placements, strict=True)):
                 # Over a single rank, a strided shard is another spelling of the plain one.
-                if self.mesh.size(i) == 1 and hasattr(ended, "split_factor"):
+                if self.meshes[element].size(i) == 1 and hasattr(ended, "split_factor"):
                     ended = Shard(ended.dim)
                 dim = model.dims[arrived.dim + model.dropped] if type(arrived) is Shard else None
                 plain = all(type(p) in (Shard, Replicate, Partial) for p in placements)
                 if plain and dim in pattern.dims and len(dim) == 1 and dim[0] in case.sizes:
                     assert dim[0] in model.broadcast or ended == Shard(pattern.dims.index(dim))
+
+    def note_features(self, plan):
+        short, text = self.case.operands["a"].short, str(plan)
+        found = {
+            "an idle rank": "For an empty shard" in text,
+            "a short block": short and f"splits {short[0][0]}" in text,
+            "two factors at once": "splits (" in text,
+            "two meshes": self.case.two_meshes,
+        }
+        self.features |= {feature for feature in found if found[feature]}
 
     def check_op(self):
         """Returns whether it has compiled the op."""
@@ -270,8 +296,9 @@ class Check:
         compiled = (
             self.compiled and case.extra != "view" and not case.zipped and pick.random() < 0.4
         )
-        for form in ("eager", "compiled" if compiled else "eager"):
-            self.call(op.op, [], pick.choice(GRAD_MODES), form)
+        with observe(self.note_features):
+            self.call(op.op, [], pick.choice(GRAD_MODES), "eager")
+        self.call(op.op, [], pick.choice(GRAD_MODES), "compiled" if compiled else "eager")
         for shapes, name in zip(next(iter(op.calls), ()), TENSORS, strict=False):
             shapes = shapes if isinstance(shapes, list) else [shapes]
             for element, shape in zip(case.elements, shapes, strict=False):
@@ -304,6 +331,7 @@ class Check:
 @pytest.mark.distributed(world_size=RANKS, timeout=240 + CASES)
 def test_random_cases_match_one_process(make_mesh):
     meshes = [make_mesh(shape) for shape in MESHES]
+    met = collections.Counter()
     for seed in range(FIRST_SEED, FIRST_SEED + CASES):
         torch.manual_seed(seed * RANKS + dist.get_rank() * (seed % 2))
         check = Check(seed, meshes)
@@ -311,6 +339,9 @@ def test_random_cases_match_one_process(make_mesh):
             check.all()
         except Exception as error:
             raise AssertionError(str(check)) from error
+        met.update(check.features)
+    print(met)
+    assert len(met) == 4 or CASES < 120 or RANKS < 4, met
 
 
 def test_the_quick_run_draws_every_clause():

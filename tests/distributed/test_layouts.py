@@ -1,7 +1,5 @@
 """Uneven, empty, strided and nested shards, and the rules whose obvious form is wrong."""
 
-import inspect
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,58 +12,6 @@ from tests.distributed.support import Kernel, assert_same, collectives, randn, s
 
 pytestmark = pytest.mark.distributed(world_size=4)
 R = Replicate()
-
-
-@pytest.fixture(params=["op", "wrap"])
-def check(request):
-    """Compares a call with one process, and returns its result and what the kernel was given.
-
-    A tensor is given as a tuple of itself and its placements. Wrapped, gradients are compared too.
-    """
-
-    def run(schema, function, rule, mesh, *arguments, moves=(), collective=None):
-        kernel = Kernel(schema, function)
-        wrapped = request.param == "wrap"
-        if wrapped:
-            names = [argument.name for argument in kernel.op._schema.arguments]
-            op = dr.wrap(with_parameters(kernel.run, names), rule, collective=collective)
-        else:
-            dr.register(op := kernel.op, rule, collective=collective)
-        wholes, shards = [], []
-        for argument in arguments:
-            if isinstance(argument, tuple):
-                whole, *placements = argument
-                grad = wrapped and whole.is_floating_point()
-                wholes.append(whole.to(mesh.device_type, copy=True).requires_grad_(grad))
-                shards.append(spread(whole, mesh, *placements, grad=grad))
-            else:
-                wholes.append(argument)
-                shards.append(argument)
-        with collectives(*moves):
-            result = op(*shards)
-        expected = function(*wholes)
-        gather = mesh.ndim == 1
-        assert_same(result, expected, gather)
-        if expected.requires_grad:
-            seed = randn(*expected.shape, device=mesh.device_type)
-            leaves = [i for i, t in enumerate(wholes) if getattr(t, "requires_grad", False)]
-            dseed = spread(seed, mesh, *[R] * mesh.ndim)
-            found = torch.autograd.grad(result, [shards[i] for i in leaves], dseed)
-            assert_same(
-                found, torch.autograd.grad(expected, [wholes[i] for i in leaves], seed), gather
-            )
-        return result, kernel.calls[-1] if kernel.calls else None
-
-    return run
-
-
-def with_parameters(function, names):
-    def named(*args):
-        return function(*args)
-
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    named.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
-    return named
 
 
 MUL = ("mul(Tensor a, Tensor b) -> Tensor", torch.mul, "a[...], b[...] -> [...]")
@@ -146,7 +92,9 @@ def test_a_replicated_weight_under_a_split_batch(check, mesh, batch):
 @pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
 def test_a_mean_weighs_uneven_shards(check, make_mesh, shape):
     mean = ("mean(Tensor x) -> Tensor", lambda x: x.square().mean(), "x[m n] -> mean[]")
-    check(*mean, make_mesh(shape), (randn(7, 3), *map(Shard, range(len(shape)))))
+    x, moves = (randn(7, 3), *map(Shard, range(len(shape)))), ["all_reduce"] * len(shape)
+    result, _ = check(*mean, make_mesh(shape), x, moves=moves)
+    assert result.item() == pytest.approx(x[0].square().mean().item())
 
 
 def test_a_mean_that_ignores_some_targets(check, mesh):
@@ -167,9 +115,9 @@ def test_a_mean_that_ignores_some_targets(check, mesh):
 def test_a_max_is_split_only_without_gradients(mesh):
     top = dr.wrap(lambda x: x.amax(0), "x[m n] -> max[n]")
     x = randn(8, 3).requires_grad_()
-    with collectives():
+    with collectives("all_reduce"):
         result = top(spread(x, mesh, Shard(0)))
-    assert result.placements == (Partial("max"),)
+    assert result.placements == (R,)
     assert_same(result, x.amax(0))
     dx = spread(x, mesh, Shard(0), grad=True)
     top(dx).sum().backward()

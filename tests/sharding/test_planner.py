@@ -37,7 +37,7 @@ def plan_for(rule, mesh, tensors, **numbers):
     )
 
 
-@pytest.mark.parametrize("mesh", [(2,), (3,), (2, 2), (2, 3), (4, 2), (2, 2, 2)], ids=str)
+@pytest.mark.parametrize("mesh", [(2,), (3,), (4,), (2, 2), (2, 3), (4, 2), (2, 2, 2)], ids=str)
 def test_no_choice_of_splits_costs_less_than_the_plan(mesh):
     pick = random.Random(str(mesh))
     for seed in range(250):
@@ -82,3 +82,40 @@ def test_inputs_that_fit_move_nowhere_on_a_large_mesh():
     plan = plan_for(rule, mesh, {"a": ((64, 64), a), "b": ((64, 64), b)})
     assert plan.choices(0) == ["m", "n", "k", "linear a"] * 3
     assert not _C.Program(plan, [0] * 12).report_moves()
+
+
+@pytest.mark.parametrize("mesh", [(4,), (8,), (2, 4), (4, 2), (3, 2, 2)], ids=str)
+def test_nothing_is_sent_exactly_where_the_shards_line_up(mesh):
+    def parts(length):
+        chunks = [range(length)]
+        for ranks in mesh:
+            chunks = [
+                chunk[i * step : (i + 1) * step]
+                for chunk in chunks
+                for step in [-(-len(chunk) // ranks)]
+                for i in range(ranks)
+            ]
+        return chunks
+
+    def is_free(rule, length, other, placement):
+        tensors = {
+            "a": ((length,), [Shard(0)] * len(mesh)),
+            "b": ((other,), [placement] * len(mesh)),
+        }
+        return plan_for(rule, mesh, tensors).cost == 0
+
+    for length in range(1, 70):
+        assert is_free("a[m], b[m] -> [m]", length, length, Shard(0))
+        blocks = -(-length // 4)
+        owners = [sorted({i // 4 for i in part}) for part in parts(length)]
+        lined_up = length > 1 and owners == list(map(list, parts(blocks)))
+        assert is_free("a[(m 4)], b[m] -> [(m 4)]", length, blocks, Shard(0)) == lined_up, length
+    ranks = len(parts(1))
+    for heads, group in itertools.product((1, 2, 3, 4, 6, 8, 12, 24), range(1, 13)):
+        if heads * group % ranks == 0 and is_free(
+            "a[(h g)], b[h] -> [(h g)]", heads * group, heads, Replicate()
+        ):
+            each = heads * group // ranks
+            assert each % group == 0 or group % each == 0, (heads, group)
+        elif heads * group % ranks == 0 and len(mesh) == 1:
+            assert heads % ranks and ranks % heads, (heads, group)
