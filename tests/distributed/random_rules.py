@@ -166,7 +166,10 @@ class Case:
 
     def _make_pair(self):
         h, g = self.pair
-        self.sizes |= {h: self.random.choice((1, 2, 2, 2, 3, 4)), g: self.random.choice((2, 3, 4))}
+        self.sizes |= {
+            h: self.random.choice((1, 2, 2, 2, 2, 3, 4)),
+            g: self.random.choice((2, 3, 4, 4)),
+        }
         for name, factor in (("a", g), ("b", h)):
             pattern = self.operands[name]
             pattern.dims = [dim for dim in pattern.dims if not {h, g} & {*dim}] + [[factor]]
@@ -193,6 +196,8 @@ class Case:
 
     def _result(self):
         kept = self._subset(0.7)
+        if self.pair and self.pair[1] in kept and self.pair[0] not in kept:
+            kept.append(self.pair[0])
         lacking = [factor for factor in self.factors if factor not in kept]
         words = ["sum", "sum", "mean"]
         if not self.linear and not self.collective:
@@ -204,7 +209,8 @@ class Case:
         if pairs and self.random.random() < 0.3:
             dims[pairs[0]] += dims.pop(pairs[0] + 1)
         pattern = Pattern(dims, self.random.choice(words) if lacking else "")
-        if self.pair and {*self.pair} <= {*kept} and all(len(dim) == 1 for dim in dims):
+        merged = any(len({*dim} & {*self.named}) > 1 for dim in dims)
+        if self.pair and not merged and self.random.random() < 0.9:
             self._join_pair(pattern)
         return pattern
 

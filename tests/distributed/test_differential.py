@@ -37,7 +37,7 @@ MESHES = {
     3: [(3,), (1, 3)],
     4: [(4,), (2, 2), (2, 2), (1, 4), (2, 1, 2), (1, 2, 2, 1)],
     6: [(6,), (2, 3), (3, 2)],
-    8: [(2, 4), (4, 2), (2, 2, 2), (2, 2, 1, 2)],
+    8: [(8,), (2, 4), (4, 2), (2, 2, 2), (2, 2, 1, 2)],
 }[RANKS]
 # Compiling a case takes as long as running fifty.
 COMPILED_EVERY = int(os.environ.get("DIFFERENTIAL_COMPILED_EVERY", "20"))
@@ -110,7 +110,10 @@ class Check:
         self.seed = seed
         self.case = case = Case(seed)
         self.pick = pick = case.random
-        self.mesh = mesh = pick.choice(meshes)
+        # Chance alone would seldom split the dims that are hardest to split.
+        a = case.operands["a"]
+        aimed = (case.pair or a.short) and pick.random() < 0.7
+        self.mesh = mesh = meshes[0] if aimed and pick.random() < 0.6 else pick.choice(meshes)
         self.meshes = [mesh] * len(case.elements)  # by element
         if case.two_meshes:
             self.meshes[-1] = pick.choice([other for other in meshes if other != mesh])
@@ -129,9 +132,7 @@ class Check:
             else random_placements(pick, t.shape, self.meshes[key[1]])
             for key, t in self.wholes.items()
         }
-        # Chance alone would seldom split the dims that are hardest to split.
-        a = case.operands["a"]
-        if (case.pair or a.short) and pick.random() < 0.6:
+        if aimed:
             dim = a.dims.index(case.pair or a.short[0])
             for (name, i), placements in self.placements.items():
                 placements[:] = [Shard(dim) if name == "a" else Replicate()] * self.meshes[i].ndim

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_rules as dr
-from tests.distributed.support import FORMS, assert_same, collectives, in_form, randn, spread
+from tests.distributed.support import FORMS, collectives, in_form, randn, spread
 
 pytestmark = pytest.mark.distributed(world_size=2)
 _names = itertools.count()
