@@ -51,6 +51,12 @@ def test_second_operand_of_another_dtype_or_device(op):
         (ops.swiglu_packed, [()], (), "no last dim"),
         (ops.rope, [(2, 3), (3,), (3,)], (), "last dim is odd"),
         (ops.rope, [(2, 8), (3,), (3,)], (), "a last dim of 8 or 4"),
+        (ops.rope, [(2, 8), (2,), (2,)], (), "pass their number as rotary_dim"),
+        (ops.rope, [(2, 8), (8,), (8,)], (False, 4), "a last dim of 4 or 2.*rotary_dim=4"),
+        *(
+            (ops.rope, [(2, 8), (2,), (2,)], (False, n), f"rotary_dim is {n}.* from 0 to 8")
+            for n in (-4, 3, 10)
+        ),
         (ops.rope, [(2, 8), (3, 4), (3, 4)], (), r"cos has shape \[3, 4\] but x has shape"),
         (ops.rope, [(8,), (2, 8), (2, 8)], (), r"cos has shape \[2, 8\] but x has shape"),
         (ops.rope, [(2, 8), (4,), (8,)], (), r"sin has shape \[8\] but cos has shape \[4\]"),

@@ -1,5 +1,7 @@
 #include "kernels/rope.h"
 
+#include <cstring>
+
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/simd.h"
 
@@ -9,7 +11,7 @@ namespace {
 
 template <typename T, typename W>
 void rotate_halves(const RopeArgs& args, const T* x, const W* cos, const W* sin, T* out) {
-  const int64_t half = args.extents.sizes[0] / 2;
+  const int64_t half = args.rotary / 2;
   const int64_t second = args.full_tables ? half : 0;
   // Transposing swaps the two sines, and their signs.
   const W* first_sin = sin + (args.transposed ? second : 0);
@@ -51,8 +53,9 @@ void rotate_neighbours(const RopeArgs& args, int64_t length, const T* x, const W
 int64_t adjoining_rows(const RopeArgs& args) {
   const int64_t width = args.extents.sizes[0];
   const int64_t table_width = args.full_tables ? width : width / 2;
-  const bool adjoin = args.interleaved && args.extents.dims > 1 && args.x.strides[1] == width &&
-                      args.cos.strides[1] == table_width && args.sin.strides[1] == table_width;
+  const bool adjoin = args.interleaved && args.rotary == width && args.extents.dims > 1 &&
+                      args.x.strides[1] == width && args.cos.strides[1] == table_width &&
+                      args.sin.strides[1] == table_width;
   return adjoin ? args.extents.sizes[1] : 1;
 }
 
@@ -68,9 +71,12 @@ void rotate_rows(const RopeArgs& args, int64_t row, int64_t count) {
     sin += index * args.sin.strides[dim];
   });
   if (args.interleaved) {
-    rotate_neighbours(args, count * args.extents.sizes[0], x, cos, sin, out);
+    rotate_neighbours(args, count * args.rotary, x, cos, sin, out);
   } else {
     rotate_halves(args, x, cos, sin, out);
+  }
+  if (const int64_t rest = args.extents.sizes[0] - args.rotary; rest > 0) {
+    std::memcpy(out + args.rotary, x + args.rotary, rest * sizeof(T));
   }
 }
 

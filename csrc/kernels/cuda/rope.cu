@@ -12,7 +12,7 @@ struct Pairs {
   Lanes<A, N> second;
 };
 
-// A thread maps N pairs, which lie in two packs.
+// A thread maps N pairs, which lie in two packs, or past the pairs it copies two packs.
 template <typename T, typename W, bool kInterleaved>
 struct Rotate {
   using A = Acc<T>;
@@ -29,6 +29,15 @@ struct Rotate {
       cos += index * args.cos.strides[dim];
       sin += index * args.sin.strides[dim];
     });
+    T* out_row = static_cast<T*>(args.out) + (row * args.extents.sizes[0]);
+    if (2 * pair >= args.rotary) {
+      for_lanes<2>([&](int pack) {
+        if (const int64_t at = (2 * pair) + (int64_t{pack} * N); at < args.extents.sizes[0]) {
+          store_packed(out_row + at, load_packed<N>(x + at));
+        }
+      });
+      return;
+    }
     const Pairs<A, N> v = load_pairs<N>(x, pair);
     const Pairs<A, N> c = load_table<N>(cos, pair);
     const Pairs<A, N> s = load_table<N>(sin, pair);
@@ -39,7 +48,6 @@ struct Rotate {
       out.first[i] = (v.first[i] * c.first[i]) + (v.second[i] * into_first);
       out.second[i] = (v.second[i] * c.second[i]) + (v.first[i] * into_second);
     });
-    T* out_row = static_cast<T*>(args.out) + (row * args.extents.sizes[0]);
     for_lanes<2>([&](int pack) {
       store<N>(out_row + start_of<N>(pack, pair), [&](int i) {
         const Place place = place_of<N>(pack, i);
@@ -61,8 +69,7 @@ struct Rotate {
 
   template <int N>
   __device__ __forceinline__ int64_t start_of(int pack, int64_t pair) const {
-    return kInterleaved ? (2 * pair) + (int64_t{pack} * N)
-                        : pair + (pack * (args.extents.sizes[0] >> 1));
+    return kInterleaved ? (2 * pair) + (int64_t{pack} * N) : pair + (pack * (args.rotary >> 1));
   }
 
   template <int N, typename Element>
@@ -91,8 +98,9 @@ struct Rotate {
 CudaError run(const RopeArgs& args, CudaContext context) {
   Dtypes::visit(args.dtype, args.table_dtype, [&]<typename T, typename W>(T, W) {
     const Extents& extents = args.extents;
-    const int64_t pairs = extents.sizes[0] / 2;
-    const bool aligned = pairs % kFullPack<T> == 0 && is_aligned(args.out) &&
+    const int64_t pairs = ceil_div(extents.sizes[0], 2);
+    const bool aligned = extents.sizes[0] % (2 * kFullPack<T>) == 0 &&
+                         args.rotary % (2 * kFullPack<T>) == 0 && is_aligned(args.out) &&
                          rows_aligned<T>(extents, args.x) && rows_aligned<W>(extents, args.cos) &&
                          rows_aligned<W>(extents, args.sin);
     if (args.interleaved) {
