@@ -19,7 +19,8 @@ struct RmsNormInputs {
 };
 
 // out = x * rsqrt(mean(x * x) + eps) * weight. With a residual, x + residual is written to `sum`
-// and stands for x. The statistics are each row's sum of squares, and are given added up.
+// and stands for x. The statistics are each row's sum of squares in float64, and are given added
+// up.
 struct RmsNormArgs {
   RmsNormInputs in;
   Output out;
@@ -28,7 +29,7 @@ struct RmsNormArgs {
   Split split;
 };
 
-// A row's statistics in backward: the sums of x * x and of grad * weight * x.
+// The sums of x * x and of grad * weight * x. In float64 they are a row's statistics in backward.
 template <typename A>
 struct RmsNormSums {
   A squares;

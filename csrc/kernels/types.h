@@ -39,7 +39,8 @@ struct Broadcast {
 
 // Where ranks hold pieces of each line, a kernel that reduces lines runs twice: once to write the
 // statistics of its pieces, and nothing else, and once to finish from those of all ranks.
-// Statistics are contiguous and in the type of the arithmetic. For whole lines both are null.
+// Statistics are contiguous, and in the type of the arithmetic unless the kernel says otherwise.
+// For whole lines both are null.
 struct Split {
   void* measured;
   const void* given;

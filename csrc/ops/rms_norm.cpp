@@ -63,11 +63,10 @@ class Operands {
 // A tensor like x, or under `measure`, the rows' statistics.
 at::Tensor stage_result(const Checks& check, const at::Tensor& x, const Stage& stage,
                         c10::SymIntArrayRef statistics_sizes) {
-  const at::ScalarType wide = widened(x.scalar_type());
   if (stage.given) {
-    check.derived({"statistics", *stage.given}, wide, statistics_sizes, {"x", x});
+    check.derived({"statistics", *stage.given}, at::kDouble, statistics_sizes, {"x", x});
   }
-  return stage.measure ? new_result(x, statistics_sizes, wide) : new_result(x);
+  return stage.measure ? new_result(x, statistics_sizes, at::kDouble) : new_result(x);
 }
 
 // The second result is x + residual.

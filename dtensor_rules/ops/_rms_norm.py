@@ -19,6 +19,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float | None = 1e-6) -> Tens
 
     ``weight`` has shape ``[x.shape[-1]]`` and the dtype of ``x``, or float32 for a 16-bit ``x``.
     ``None`` stands for ones, and for ``eps`` means what it does in ``torch.nn.RMSNorm``.
+    Beside a DTensor it may be a plain tensor that is the same on all ranks.
     """
     return _rms_norm(x, weight, _epsilon(x, eps))
 
@@ -62,16 +63,17 @@ def _split_backward(
     )
 
 
+_CLAUSES = "collective h; plain weight"
 register(
-    "dtensor_rules::rms_norm", "x[... h], weight[h] -> [... h]; collective h", collective=_split
+    "dtensor_rules::rms_norm", f"x[... h], weight[h] -> [... h]; {_CLAUSES}", collective=_split
 )
 register(
     "dtensor_rules::add_rms_norm",
-    "x[... h], residual[... h], weight[h] -> [... h], [... h]; collective h",
+    f"x[... h], residual[... h], weight[h] -> [... h], [... h]; {_CLAUSES}",
     collective=_split_add,
 )
 register(
     "dtensor_rules::rms_norm_backward",
-    "grad[... h], x[... h], weight[h], grad_sum[... h] -> [... h], sum[h]; collective h",
+    f"grad[... h], x[... h], weight[h], grad_sum[... h] -> [... h], sum[h]; {_CLAUSES}",
     collective=_split_backward,
 )

@@ -71,15 +71,21 @@ void for_each_case(int operands, const std::function<void(Dtype, const Case&)>& 
         {5, 33, {}, true},
         {4, 130 * pack, {}, true},
     };
+    // References are in float64, so they would overflow with it.
+    if (dtype != Dtype::kFloat64) {
+      cases.push_back({.rows = 4, .cols = 33, .extreme = true});
+      cases.push_back({.rows = 4, .cols = 130 * pack, .extreme = true});
+    }
     for (int operand = 0; operand < operands; ++operand) {
       for (const Layout layout : {Layout{1, 0}, Layout{0, 1}, Layout{0, pack}}) {
         cases.push_back({3, 2 * pack, layout, false, operand});
       }
     }
     for (const Case& shape : cases) {
-      std::printf("dtype %d, %ld x %ld, operand %d at offset %ld with gap %ld, special %d\n",
-                  static_cast<int>(dtype), shape.rows, shape.cols, shape.odd_operand,
-                  shape.layout.offset, shape.layout.gap, static_cast<int>(shape.special));
+      std::printf(
+          "dtype %d, %ld x %ld, operand %d at offset %ld with gap %ld, special %d, extreme %d\n",
+          static_cast<int>(dtype), shape.rows, shape.cols, shape.odd_operand, shape.layout.offset,
+          shape.layout.gap, static_cast<int>(shape.special), static_cast<int>(shape.extreme));
       std::fflush(stdout);
       test(dtype, shape);
     }
@@ -112,6 +118,18 @@ Matrix& Matrix::add_special_values() {
   for (int64_t col = 0; col < cols_; ++col) {
     set(2, col, col + 1 < cols_ ? -kInfinity : 1);
     set(3, col, -kInfinity);
+  }
+  return *this;
+}
+
+Matrix& Matrix::add_extreme_values() {
+  double highest = 0;
+  Dtypes::visit(
+      dtype_, [&]<typename T>(T) { highest = static_cast<double>(std::numeric_limits<T>::max()); });
+  for (int64_t col = 0; col < cols_; ++col) {
+    set(0, col, -highest);
+    set(1, col, col + 1 < cols_ ? -highest : 1);
+    set(2, col, col % 2 == 0 ? -highest : highest);
   }
   return *this;
 }

@@ -36,6 +36,8 @@ struct Case {
   [[nodiscard]] Layout layout_of(int operand) const;
 
   int odd_operand = 0;
+  // Put the largest finite numbers in the first input.
+  bool extreme = false;
 };
 
 // Calls `test` for rows of every kind of team, in every layout, and names each case on stdout.
@@ -50,6 +52,10 @@ class Matrix {
   Matrix& randomise();
   // Rows 0 to 3 get a NaN, a +inf, a run of -inf, and only -inf.
   Matrix& add_special_values();
+
+  // Rows 0 to 2 get the lowest finite number in every column, in all but the last, and by turns
+  // with the highest.
+  Matrix& add_extreme_values();
 
   // Adds the rows up in the first, as an all-reduce does.
   Matrix& sum_rows();

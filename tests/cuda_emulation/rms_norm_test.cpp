@@ -34,6 +34,9 @@ void test_rows(Dtype dtype, Dtype weight_dtype, const Case& shape, Variant varia
   if (shape.special) {
     given.add_special_values();
   }
+  if (shape.extreme) {
+    given.add_extreme_values();
+  }
   const Matrix& x = variant.residual ? sum : given;
   const int64_t pieces = std::ssize(pieces_of(shape.cols));
   const auto inputs = [&](const Matrix& rows, int64_t first, int64_t cols) {
@@ -42,7 +45,7 @@ void test_rows(Dtype dtype, Dtype weight_dtype, const Case& shape, Variant varia
         shape.cols, kEps,         rows.input(first), weighted ? weight.input(first).data : nullptr};
   };
 
-  run_lines(variant.split, shape.cols, Matrix(widened(dtype), pieces, shape.rows), true,
+  run_lines(variant.split, shape.cols, Matrix(Dtype::kFloat64, pieces, shape.rows), true,
             [&](int64_t first, int64_t cols, kernels::Split pass) {
               const bool adds = variant.residual && pass.given == nullptr;
               run_cuda(
@@ -72,7 +75,7 @@ void test_rows(Dtype dtype, Dtype weight_dtype, const Case& shape, Variant varia
   out.expect("out", 0,
              [&](int64_t row, int64_t col) { return x.at(row, col) / rms[row] * gain(col); });
 
-  run_lines(variant.split, shape.cols, Matrix(widened(dtype), pieces, 2 * shape.rows), true,
+  run_lines(variant.split, shape.cols, Matrix(Dtype::kFloat64, pieces, 2 * shape.rows), true,
             [&](int64_t first, int64_t cols, kernels::Split pass) {
               const bool sums = weighted && pass.measured == nullptr;
               const kernels::RmsNormBackwardArgs args{

@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/row_scale.h"
 
 namespace dtensor_rules::kernels {
 namespace CPU_CAPABILITY {
@@ -28,10 +29,33 @@ void widen_weight(const RmsNormInputs& in, Acc<T>* wide) {
   });
 }
 
-template <typename A>
-A inverse_rms(A sum_of_squares, const RmsNormInputs& in) {
-  const A mean = (sum_of_squares / static_cast<A>(in.width)) + static_cast<A>(in.eps);
-  return static_cast<A>(1 / __builtin_sqrt(mean));
+// Without `grads`, the dot is zero.
+template <typename T>
+RmsNormSums<double> sums_in_float64(Row<T> row, const T* x, const T* grads, const Acc<T>* weight) {
+  RmsNormSums<double> sums{};
+  row.for_each([&](int64_t i, auto count) {
+    const Vec<T> values = load(x + i, count);
+    const Vec<T> grad = grads == nullptr ? Vec<T>{} : load(grads + i, count);
+    const Vec<T> gain = load(weight + i, count);
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      const double value = values[lane];
+      sums.squares += value * value;
+      sums.dot += grads == nullptr ? 0 : value * grad[lane] * gain[lane];
+    }
+  });
+  return sums;
+}
+
+template <typename T>
+double row_squares(const RmsNormInputs& in, const T* x, const Acc<T>* weight) {
+  const Row<T> row{in.cols};
+  const Acc<T> squares = sum_of<T>(row, [&](int64_t i, auto count) {
+    const Vec<T> value = load(x + i, count);
+    return value * value;
+  })[0];
+  return needs_float64<Acc<T>>({squares, 0}, in)
+             ? sums_in_float64<T>(row, x, nullptr, weight).squares
+             : squares;
 }
 
 template <typename T>
@@ -47,17 +71,13 @@ void forward_row(const RmsNormArgs& args, const Acc<T>* weight, int64_t index) {
     });
     x = sum;
   }
-  const auto square = [&](int64_t i, auto count) {
-    const Vec<T> value = load(x + i, count);
-    return value * value;
-  };
-  const auto* given = static_cast<const Acc<T>*>(args.split.given);
-  const Acc<T> squares = given != nullptr ? given[index] : sum_of<T>(row, square)[0];
-  if (auto* measured = static_cast<Acc<T>*>(args.split.measured)) {
+  const auto* given = static_cast<const double*>(args.split.given);
+  const double squares = given != nullptr ? given[index] : row_squares(args.in, x, weight);
+  if (auto* measured = static_cast<double*>(args.split.measured)) {
     measured[index] = squares;
     return;
   }
-  const Acc<T> scale = inverse_rms(squares, args.in);
+  const Acc<T> scale = row_scale<Acc<T>>({squares, 0}, args.in).scale;
   T* out = row_of<T>(args.out, index);
   row.for_each([&](int64_t i, auto count) {
     prefetch(given_x + i, args.in.x.stride);
@@ -67,17 +87,21 @@ void forward_row(const RmsNormArgs& args, const Acc<T>* weight, int64_t index) {
 }
 
 template <typename T>
-RmsNormSums<Acc<T>> row_sums(Row<T> row, const T* x, const T* grads, const Acc<T>* weight) {
+RmsNormSums<double> row_sums(const RmsNormInputs& in, const T* x, const T* grads,
+                             const Acc<T>* weight) {
+  const Row<T> row{in.cols};
   struct Lanes {
     Vec<T> squares;
     Vec<T> dot;
   };
   const auto add = [](Lanes a, Lanes b) { return Lanes{a.squares + b.squares, a.dot + b.dot}; };
-  const Lanes sums = row.fold(Lanes{}, add, [&](int64_t i, auto count) {
+  const Lanes lanes = row.fold(Lanes{}, add, [&](int64_t i, auto count) {
     const Vec<T> value = load(x + i, count);
     return Lanes{value * value, load(grads + i, count) * load(weight + i, count) * value};
   });
-  return {sum_lanes<T>(sums.squares), sum_lanes<T>(sums.dot)};
+  const RmsNormSums<Acc<T>> sums{sum_lanes<T>(lanes.squares), sum_lanes<T>(lanes.dot)};
+  return needs_float64(sums, in) ? sums_in_float64(row, x, grads, weight)
+                                 : RmsNormSums<double>{sums.squares, sums.dot};
 }
 
 // Adds the row's share of the weight gradient to `batch`, unless that is null.
@@ -88,23 +112,23 @@ void backward_row(const RmsNormBackwardArgs& args, const Acc<T>* weight, int64_t
   const Row<T> row{args.in.cols};
   const T* x = row_of<T>(args.in.x, index);
   const T* grads = row_of<T>(args.grad, index);
-  const auto* given = static_cast<const RmsNormSums<A>*>(args.split.given);
-  const RmsNormSums<A> sums = given != nullptr ? given[index] : row_sums(row, x, grads, weight);
-  if (auto* measured = static_cast<RmsNormSums<A>*>(args.split.measured)) {
+  const auto* given = static_cast<const RmsNormSums<double>*>(args.split.given);
+  const RmsNormSums<double> sums =
+      given != nullptr ? given[index] : row_sums(args.in, x, grads, weight);
+  if (auto* measured = static_cast<RmsNormSums<double>*>(args.split.measured)) {
     measured[index] = sums;
     return;
   }
-  const A scale = inverse_rms(sums.squares, args.in);
-  const A projection = sums.dot * scale / static_cast<A>(args.in.width);
+  const RowScale<A> by = row_scale<A>(sums, args.in);
   const T* grad_sum = args.grad_sum.data == nullptr ? nullptr : row_of<T>(args.grad_sum, index);
   T* grad_x = row_of<T>(args.grad_x, index);
   row.for_each([&](int64_t i, auto count) {
     prefetch(x + i, args.in.x.stride);
     prefetch(grads + i, args.grad.stride);
     prefetch(grad_x + i, kAhead);
-    const Vec<T> normed = load(x + i, count) * scale;
+    const Vec<T> normed = load(x + i, count) * by.scale;
     const Vec<T> grad = load(grads + i, count);
-    const Vec<T> own = ((grad * load(weight + i, count)) - (normed * projection)) * scale;
+    const Vec<T> own = ((grad * load(weight + i, count)) - (normed * by.projection)) * by.scale;
     store(grad_x + i, grad_sum == nullptr ? own : own + load(grad_sum + i, count), count);
     if (batch != nullptr) {
       store(batch + i, load(batch + i, count) + (grad * normed), count);

@@ -35,7 +35,8 @@ void segment(const SwigluBackwardArgs& args, int64_t row, int64_t col, int64_t l
     const Vec<T> gate = load(gates + i, count);
     const Vec<T> grad = load(grads + i, count);
     const Vec<T> slope = sigmoid * (1 + (gate * (1 - sigmoid)));
-    store(grad_gate + i, grad * load(ups + i, count) * slope, count);
+    // The slope comes first: it may be zero where grad * up overflows.
+    store(grad_gate + i, grad * slope * load(ups + i, count), count);
     store(grad_up + i, grad * (gate * sigmoid), count);
   });
 }

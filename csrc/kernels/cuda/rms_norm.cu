@@ -1,9 +1,9 @@
 #include "kernels/rms_norm.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "kernels/cuda/teams.cuh"
+#include "kernels/row_scale.h"
 
 namespace dtensor_rules::kernels {
 namespace gpu {
@@ -25,9 +25,30 @@ __device__ __forceinline__ Lanes<Acc<W>, N> load_weight(const RmsNormInputs& in,
   return ones;
 }
 
-template <typename A>
-__device__ __forceinline__ A inverse_rms(A squares, const RmsNormInputs& in) {
-  return 1 / std::sqrt((squares / static_cast<A>(in.width)) + static_cast<A>(in.eps));
+// A thread's `sums` of its share of a row, taken again in float64 if they need it. Threads decide
+// each for itself, so no barrier depends on data. Without `grads`, the dot is zero.
+template <typename T, typename W, int N>
+__device__ __forceinline__ RmsNormSums<double> widen_sums(RmsNormSums<Acc<T>> sums,
+                                                          const RmsNormInputs& in,
+                                                          const Share<RowTeam, N>& share,
+                                                          const T* xs, const T* grads) {
+  if (!needs_float64(sums, in)) {
+    return {sums.squares, sums.dot};
+  }
+  RmsNormSums<double> wide{};
+  // Element by element, which takes few registers from the common path.
+#pragma unroll 1
+  for (int64_t pack = RowTeam::rank(); pack < share.packs; pack += RowTeam::size()) {
+#pragma unroll 1
+    for (int64_t at = pack * N; at < (pack + 1) * N; ++at) {
+      const double x = load<1>(xs + at)[0];
+      wide.squares += x * x;
+      if (grads != nullptr) {
+        wide.dot += x * load<1>(grads + at)[0] * load_weight<W, 1>(in, at)[0];
+      }
+    }
+  }
+  return wide;
 }
 
 template <typename T, typename W, int N>
@@ -38,23 +59,25 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1) rms_norm_kernel(RmsNormArg
     if (args.residual.data != nullptr) {
       xs.add_into(share, {share, row_of<T>(args.residual, row)}, row_of<T>(args.sum, row));
     }
-    Acc<T> squares = 0;
-    if (const auto* given = static_cast<const Acc<T>*>(args.split.given)) {
+    double squares = 0;
+    if (const auto* given = static_cast<const double*>(args.split.given)) {
       squares = given[row];
     } else {
+      Acc<T> own = 0;
       share.for_each([&](int slot, int64_t at) {
         const auto x = xs(slot, at);
-        squares += sum_lanes<N>([&](int i) { return x[i] * x[i]; });
+        own += sum_lanes<N>([&](int i) { return x[i] * x[i]; });
       });
+      squares = widen_sums<T, W, N>({own, 0}, in, share, xs.line(), nullptr).squares;
       squares = RowTeam::reduce(squares, Sum{});
     }
-    if (auto* measured = static_cast<Acc<T>*>(args.split.measured)) {
+    if (auto* measured = static_cast<double*>(args.split.measured)) {
       if (share.leads()) {
         measured[row] = squares;
       }
       return;
     }
-    const Acc<T> scale = inverse_rms(squares, in);
+    const Acc<T> scale = row_scale<Acc<T>>({squares, 0}, in).scale;
     T* out = row_of<T>(args.out, row);
     share.for_each([&](int slot, int64_t at) {
       const auto x = xs(slot, at);
@@ -111,27 +134,28 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1)
   for_each_line<RowTeam, N>(in.rows, in.cols, 1, [&](int64_t row, auto share) {
     const Held<T, N> xs(share, row_of<T>(in.x, row));
     const Held<T, N> grads(share, row_of<T>(args.grad, row));
-    RmsNormSums<A> sums{};
-    if (const auto* given = static_cast<const RmsNormSums<A>*>(args.split.given)) {
+    RmsNormSums<double> sums{};
+    if (const auto* given = static_cast<const RmsNormSums<double>*>(args.split.given)) {
       sums = given[row];
     } else {
+      RmsNormSums<A> own{};
       share.for_each([&](int slot, int64_t at) {
         const auto x = xs(slot, at);
         const auto grad = grads(slot, at);
         const auto weight = load_weight<W, N>(in, at);
-        sums.squares += sum_lanes<N>([&](int i) { return x[i] * x[i]; });
-        sums.dot += sum_lanes<N>([&](int i) { return grad[i] * weight[i] * x[i]; });
+        own.squares += sum_lanes<N>([&](int i) { return x[i] * x[i]; });
+        own.dot += sum_lanes<N>([&](int i) { return grad[i] * weight[i] * x[i]; });
       });
+      sums = widen_sums<T, W, N>(own, in, share, xs.line(), grads.line());
       sums = {RowTeam::reduce(sums.squares, Sum{}), RowTeam::reduce(sums.dot, Sum{})};
     }
-    if (auto* measured = static_cast<RmsNormSums<A>*>(args.split.measured)) {
+    if (auto* measured = static_cast<RmsNormSums<double>*>(args.split.measured)) {
       if (share.leads()) {
         measured[row] = sums;
       }
       return;
     }
-    const A scale = inverse_rms(sums.squares, in);
-    const A projection = sums.dot * scale / static_cast<A>(in.width);
+    const RowScale<A> by = row_scale<A>(sums, in);
     T* grad_x = row_of<T>(args.grad_x, row);
     share.for_each([&](int slot, int64_t at) {
       const auto x = xs(slot, at);
@@ -141,9 +165,9 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1)
                              ? Lanes<A, N>{}
                              : load<N>(row_of<T>(args.grad_sum, row) + at);
       store<N>(grad_x + at, [&](int i) {
-        return (((grad[i] * weight[i]) - (x[i] * scale * projection)) * scale) + other[i];
+        return (((grad[i] * weight[i]) - (x[i] * by.scale * by.projection)) * by.scale) + other[i];
       });
-      grad_weight.add(slot, at, [&](int i) { return grad[i] * (x[i] * scale); });
+      grad_weight.add(slot, at, [&](int i) { return grad[i] * (x[i] * by.scale); });
     });
   });
   grad_weight.finish();

@@ -35,8 +35,9 @@ struct Backward {
     const auto grad = load<N>(row_of<T>(args.grad, row) + col);
     Lanes<Acc<T>, N> open;
     for_lanes<N>([&](int i) { open[i] = sigmoid<T>(gate[i]); });
+    // The slope comes first: it may be zero where grad * up overflows.
     store<N>(row_of<T>(args.grad_gate, row) + col,
-             [&](int i) { return grad[i] * up[i] * (open[i] * (1 + (gate[i] * (1 - open[i])))); });
+             [&](int i) { return grad[i] * (open[i] * (1 + (gate[i] * (1 - open[i])))) * up[i]; });
     store<N>(row_of<T>(args.grad_up, row) + col,
              [&](int i) { return grad[i] * (gate[i] * open[i]); });
   }

@@ -169,6 +169,8 @@ class Held {
     return slot < kHeldPacks<N> ? unpack(held_[slot]) : load<N>(line_ + at);
   }
 
+  __device__ __forceinline__ const T* line() const { return line_; }
+
   // Writes the sum of this operand and `other` to `line`, and stands for that from then on.
   template <typename Team>
   __device__ __forceinline__ void add_into(const Share<Team, N>& share, const Held& other,
