@@ -9,13 +9,20 @@
 namespace dtensor_rules::kernels {
 
 // What a token's loss needs to know of some of its logits. All zeros stand for no logits.
+//
+// The target and the smoothing give each class a weight, and the weights add up to 1. The loss is
+// log(total) plus the weighted sum of peak - logit. No term of it is negative, so nothing cancels,
+// and a quarter of it cannot overflow.
 template <typename A>
 struct LogitStatistics {
   A peak;
   A total;   // Of e^(logit - peak).
-  A picked;  // The target's logit, or 0 if it lies elsewhere.
-  A sum;     // Only label smoothing needs it.
+  A weight;  // Of these classes together.
+  A gap;     // The weighted sum of (peak - logit) / 4.
+  A label;   // Stands for the target, so that ranks can compare theirs.
 };
+
+inline constexpr std::int64_t kLogitStatistics = sizeof(LogitStatistics<float>) / sizeof(float);
 
 // A class has the probability e^(logit - peak) * scale.
 template <typename A>
@@ -43,11 +50,12 @@ struct LossOptions {
 // Merges the piece into each row's `statistics`.
 struct LogitStatisticsArgs {
   LogitPiece piece;
-  bool with_sum;
+  LossOptions options;
   void* statistics;
 };
 
-// A target that is out of range counts as NaN tokens on CPU, and fails an assertion on CUDA.
+// A target that is out of range counts as NaN tokens, and one on which the pieces differ as
+// infinitely many. On CUDA both fail an assertion.
 struct TokenLossArgs {
   Dtype dtype;  // float32 or float64.
   std::int64_t rows;

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/Allocator.h>
 #include <c10/core/Device.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
@@ -37,6 +36,9 @@ void zero(const at::Tensor& result) {
   }
 }
 
+// Whether a matrix product of this 16-bit tensor can give float32, without widening it first.
+bool has_mixed_product(const at::Tensor& tensor);
+
 class Cpu {
  public:
   template <typename Args>
@@ -65,16 +67,18 @@ class Cuda {
   template <typename Args>
   static void run(c10::Device device, const Args& args) {
     const c10::DeviceGuard guard(device);
-    // The caching allocator reuses the block only for later work on the same stream.
-    c10::DataPtr workspace;
+    // An allocator reuses the block only for later work on the same stream.
+    at::Tensor workspace;
     if constexpr (requires { cuda_workspace_bytes(args); }) {
-      workspace = c10::GetAllocator(c10::kCUDA)->allocate(cuda_workspace_bytes(args));
+      workspace = new_workspace(device, cuda_workspace_bytes(args));
     }
-    const kernels::CudaError error = run_cuda(args, {current_stream(), workspace.get()});
+    const kernels::CudaError error = run_cuda(
+        args, {current_stream(), workspace.defined() ? workspace.mutable_data_ptr() : nullptr});
     TORCH_CHECK(error == nullptr, "dtensor_rules: a CUDA kernel failed to launch: ", error);
   }
 
  private:
+  static at::Tensor new_workspace(c10::Device device, std::int64_t bytes);
   static void* current_stream();
 };
 #define DTENSOR_RULES_KERNELS(entry)        \

@@ -25,11 +25,12 @@ void check_inputs(const at::Tensor& logits, const at::Tensor& target, double lab
 
 template <typename Backend>
 at::Tensor measure(const at::Tensor& logits, const at::Tensor& target, c10::SymInt start,
-                   bool with_sum) {
+                   c10::SymInt classes, std::int64_t ignore_index, double label_smoothing) {
   check_target(kCheck, {"logits", logits}, target);
   at::Tensor statistics = new_statistics<Backend>(logits);
   if (has_work<Backend>(logits)) {
-    Piece(logits, target, start.expect_int()).measure<Backend>(statistics, with_sum);
+    Piece(logits, target, start.expect_int())
+        .measure<Backend>({classes.expect_int(), ignore_index, label_smoothing}, statistics);
   }
   return statistics;
 }
@@ -38,7 +39,8 @@ template <typename Backend>
 LossResults forward(const at::Tensor& logits, const at::Tensor& target, std::int64_t ignore_index,
                     double label_smoothing, std::string_view reduction) {
   check_options(kCheck, label_smoothing, reduction);
-  const at::Tensor statistics = measure<Backend>(logits, target, 0, label_smoothing > 0);
+  const at::Tensor statistics =
+      measure<Backend>(logits, target, 0, logits.sym_size(-1), ignore_index, label_smoothing);
   return finish_loss<Backend>(kCheck, statistics, target, logits.sym_size(-1), ignore_index,
                               label_smoothing, reduction);
 }
@@ -105,8 +107,8 @@ TORCH_LIBRARY_FRAGMENT(dtensor_rules, library) {
 
 TORCH_LIBRARY_FRAGMENT(dtensor_rules_local, library) {
   define(library,
-         "cross_entropy_measure(Tensor logits, Tensor target, SymInt start, bool with_sum)"
-         " -> Tensor",
+         "cross_entropy_measure(Tensor logits, Tensor target, SymInt start, SymInt classes,"
+         " int ignore_index, float label_smoothing) -> Tensor",
          DTENSOR_RULES_KERNELS(measure));
 }
 

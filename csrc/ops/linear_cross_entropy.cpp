@@ -1,18 +1,17 @@
 // Cross entropy of `hidden @ weight.T`, whose logits exist one tile at a time.
 
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/mm.h>
 #include <c10/core/GradMode.h>
 #include <torch/library.h>
 
-#include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <string_view>
 #include <tuple>
 
 #include "ops/autograd.h"
 #include "ops/backends.h"
 #include "ops/losses.h"
+#include "ops/projection.h"
 #include "ops/shards.h"
 #include "ops/tensors.h"
 
@@ -21,8 +20,6 @@ namespace {
 
 constexpr Checks kCheck("dtensor_rules::linear_cross_entropy");
 constexpr Checks kCheckBackward("dtensor_rules::linear_cross_entropy_backward");
-
-using Gradients = std::tuple<OptionalTensor, OptionalTensor>;
 
 void check_inputs(const Checks& check, const at::Tensor& hidden, const at::Tensor& weight,
                   const at::Tensor& target) {
@@ -36,146 +33,6 @@ void check_inputs(const Checks& check, const at::Tensor& hidden, const at::Tenso
       "], as in torch.nn.Linear.");
 }
 
-struct Span {
-  std::int64_t begin;
-  std::int64_t size;
-
-  [[nodiscard]] at::Tensor of(const at::Tensor& rows) const { return rows.narrow(0, begin, size); }
-};
-
-template <typename F>
-void for_each_span(std::int64_t count, std::int64_t step, const F& f) {
-  for (std::int64_t begin = 0; begin < count; begin += step) {
-    f(Span{begin, std::min(step, count - begin)});
-  }
-}
-
-// sum = a @ b, or if it is not the `first` term, sum += a @ b. `sum` may be wider than a and b.
-void add_product(at::Tensor sum, bool first, const at::Tensor& a, const at::Tensor& b) {
-  if (sum.scalar_type() == a.scalar_type()) {
-    at::addmm_out(sum, sum, a, b, first ? 0 : 1);
-  } else if (first) {
-    sum.copy_(at::mm(a, b));
-  } else {
-    sum.add_(at::mm(a, b));
-  }
-}
-
-// The operands as matrices, and the memory for one tile of their logits.
-class Projection {
- public:
-  // `whole_rows` asks for tiles that span all the classes.
-  Projection(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& target,
-             bool whole_rows)
-      // Few CPUs multiply 16-bit matrices faster than they widen them.
-      : dtype_(hidden.is_cpu() ? widened(hidden.scalar_type()) : hidden.scalar_type()),
-        hidden_(hidden.reshape({target.numel(), hidden.size(-1)}).to(dtype_)),
-        weight_(weight),
-        target_(target.contiguous().view(-1)) {
-    // A tile of whole rows takes a quarter of the weight's memory. Other tiles are as small as
-    // keeps the products efficient. No tile covers all the logits.
-    const std::int64_t side = hidden.is_cpu() ? 1024 : 8192;
-    const std::int64_t half_tokens = (tokens() + 1) / 2;
-    tile_rows_ = whole_rows ? std::min(half_tokens, std::max<std::int64_t>(hidden.size(-1) / 4, 64))
-                            : std::min(tokens(), side);
-    tile_cols_ = whole_rows ? classes() : std::min((classes() + 1) / 2, side);
-    buffer_ = new_result(hidden, {tile_rows_ * tile_cols_}, dtype_);
-  }
-
-  [[nodiscard]] std::int64_t tokens() const { return target_.size(0); }
-  [[nodiscard]] std::int64_t classes() const { return weight_.size(0); }
-
-  struct Tile {
-    Span rows;
-    Span cols;
-    at::Tensor hidden;
-    at::Tensor weight;
-    at::Tensor target;
-    at::Tensor logits;
-  };
-
-  // Goes through all the rows of some columns before the next columns.
-  template <typename F>
-  void for_each_tile(const F& f) const {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    for_each_span(classes(), tile_cols_, [&](Span cols) {
-      const at::Tensor weight = cols.of(weight_).to(dtype_);
-      for_each_span(tokens(), tile_rows_, [&](Span rows) {
-        at::Tensor logits =
-            buffer_.narrow(0, 0, rows.size * cols.size).view({rows.size, cols.size});
-        const at::Tensor hidden = rows.of(hidden_);
-        at::mm_out(logits, hidden, weight.t());
-        f(Tile{rows, cols, hidden, weight, rows.of(target_), logits});
-      });
-    });
-  }
-
- private:
-  at::ScalarType dtype_;
-  at::Tensor hidden_;
-  at::Tensor weight_;
-  at::Tensor target_;
-  std::int64_t tile_rows_;
-  std::int64_t tile_cols_;
-  at::Tensor buffer_;
-};
-
-// Adds up the gradients from tiles whose logits have become their own gradient. Sums are kept in
-// float32 or wider, which for the weight takes only the columns at hand.
-class GradientSums {
- public:
-  GradientSums(const at::Tensor& hidden, const at::Tensor& weight, bool hidden_grad,
-               bool weight_grad)
-      : dtype_(hidden.scalar_type()) {
-    if (hidden_grad) {
-      hidden_ = new_result(hidden, hidden.sym_sizes(), widened(dtype_));
-    }
-    if (weight_grad) {
-      weight_ = new_result(weight);
-    }
-  }
-
-  void add(const Projection& projection, const Projection::Tile& tile) {
-    if (hidden_) {
-      const at::Tensor rows =
-          tile.rows.of(hidden_->view({projection.tokens(), tile.hidden.size(1)}));
-      add_product(rows, tile.cols.begin == 0, tile.logits, tile.weight);
-    }
-    if (weight_) {
-      const at::Tensor cols = tile.cols.of(*weight_);
-      const bool first = tile.rows.begin == 0;
-      if (first) {
-        columns_ =
-            widened(dtype_) == dtype_ ? cols : new_result(cols, cols.sym_sizes(), at::kFloat);
-      }
-      add_product(columns_, first, tile.logits.t(), tile.hidden);
-      if (widened(dtype_) != dtype_ && tile.rows.begin + tile.rows.size == projection.tokens()) {
-        cols.copy_(columns_);
-      }
-    }
-  }
-
-  // For a problem that has no tiles.
-  template <typename Backend>
-  void clear() const {
-    for (const OptionalTensor& sum : {hidden_, weight_}) {
-      if (sum) {
-        zero<Backend>(*sum);
-      }
-    }
-  }
-
-  [[nodiscard]] Gradients finish() const {
-    return {hidden_ ? OptionalTensor(hidden_->to(dtype_)) : std::nullopt, weight_};
-  }
-
- private:
-  at::ScalarType dtype_;
-  OptionalTensor hidden_;
-  OptionalTensor weight_;
-  at::Tensor columns_;
-};
-
 template <typename Backend>
 bool has_logits(const at::Tensor& weight, const at::Tensor& target) {
   return has_work<Backend>(target) && weight.size(0) != 0;
@@ -188,16 +45,24 @@ bool can_differentiate_early(at::ScalarType dtype, std::string_view reduction) {
   return widened(dtype) == dtype && reduction != "none";
 }
 
+// Meta kernels get tensors that claim a device which the machine may lack.
+template <typename Backend>
+bool mixes(const at::Tensor& hidden) {
+  return has_work<Backend>(hidden) && has_mixed_product(hidden);
+}
+
 template <typename Backend>
 at::Tensor measure_tiles(const at::Tensor& hidden, const at::Tensor& weight,
-                         const at::Tensor& target, const c10::SymInt& start, bool with_sum,
-                         bool whole_rows) {
+                         const at::Tensor& target, const c10::SymInt& start,
+                         const c10::SymInt& classes, std::int64_t ignore_index,
+                         double label_smoothing, Tiling tiling) {
   at::Tensor statistics = new_statistics<Backend>(hidden);
   if (has_logits<Backend>(weight, target)) {
-    const at::Tensor rows = statistics.view({-1, 4});
-    Projection(hidden, weight, target, whole_rows).for_each_tile([&](const auto& tile) {
+    const at::Tensor rows = statistics.view({-1, kernels::kLogitStatistics});
+    const kernels::LossOptions options{classes.expect_int(), ignore_index, label_smoothing};
+    Projection(hidden, weight, target, tiling).for_each_tile([&](const Projection::Tile& tile) {
       Piece(tile.logits, tile.target, start.expect_int() + tile.cols.begin)
-          .measure<Backend>(tile.rows.of(rows), with_sum);
+          .measure<Backend>(options, tile.rows.of(rows));
     });
   }
   return statistics;
@@ -205,38 +70,43 @@ at::Tensor measure_tiles(const at::Tensor& hidden, const at::Tensor& weight,
 
 template <typename Backend>
 at::Tensor measure(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& target,
-                   c10::SymInt start, bool with_sum) {
+                   c10::SymInt start, c10::SymInt classes, std::int64_t ignore_index,
+                   double label_smoothing) {
   check_inputs(kCheck, hidden, weight, target);
-  return measure_tiles<Backend>(hidden, weight, target, start, with_sum, /*whole_rows=*/false);
+  return measure_tiles<Backend>(hidden, weight, target, start, classes, ignore_index,
+                                label_smoothing, {.mixed = mixes<Backend>(hidden)});
 }
 
-// Also fills `sums` with the gradients of the summed loss. A tile of whole rows knows its
+// Also fills `sums` with the gradients of the mean or the sum. A tile of whole rows knows its
 // normalizers at once, which spares backward a second product for the logits.
 template <typename Backend>
 at::Tensor measure_and_differentiate(const at::Tensor& hidden, const at::Tensor& weight,
                                      const at::Tensor& target, std::int64_t ignore_index,
-                                     double label_smoothing, GradientSums& sums) {
+                                     double label_smoothing, bool mean, GradientSums& sums) {
   at::Tensor statistics = new_statistics<Backend>(hidden);
   if (!has_logits<Backend>(weight, target)) {
     sums.clear<Backend>();
     return statistics;
   }
   const at::Tensor one = new_result(hidden, {}, statistics.scalar_type()).fill_(1);
-  const Projection projection(hidden, weight, target, /*whole_rows=*/true);
+  // A mean divides each term, since their sum may overflow.
+  const OptionalTensor count =
+      mean ? OptionalTensor(target.ne(ignore_index).sum(at::kDouble)) : std::nullopt;
+  const Projection projection(hidden, weight, target, {.whole_rows = true});
   const kernels::LossOptions options{projection.classes(), ignore_index, label_smoothing};
   projection.for_each_tile([&](const Projection::Tile& tile) {
     const Piece piece(tile.logits, tile.target, 0);
-    const at::Tensor rows = tile.rows.of(statistics.view({-1, 4}));
-    piece.measure<Backend>(rows, label_smoothing > 0);
+    const at::Tensor rows = tile.rows.of(statistics.view({-1, kernels::kLogitStatistics}));
+    piece.measure<Backend>(options, rows);
     const LossResults results = finish_loss<Backend>(kCheck, rows, tile.target, options.classes,
                                                      ignore_index, label_smoothing, "none");
-    piece.differentiate<Backend>(options, one, std::get<1>(results), {}, tile.logits);
+    piece.differentiate<Backend>(options, one, std::get<1>(results), count, tile.logits);
     sums.add(projection, tile);
   });
   return statistics;
 }
 
-// The last two results are the gradients of the summed loss, where they are asked for.
+// The last two results are the gradients of the loss, where they are asked for.
 template <typename Backend>
 std::tuple<at::Tensor, at::Tensor, OptionalTensor, OptionalTensor, OptionalTensor> forward(
     const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& target,
@@ -250,9 +120,11 @@ std::tuple<at::Tensor, at::Tensor, OptionalTensor, OptionalTensor, OptionalTenso
   const at::Tensor statistics =
       hidden_grad || weight_grad
           ? measure_and_differentiate<Backend>(hidden, weight, target, ignore_index,
-                                               label_smoothing, sums)
-          : measure_tiles<Backend>(hidden, weight, target, 0, label_smoothing > 0,
-                                   can_differentiate_early(hidden.scalar_type(), reduction));
+                                               label_smoothing, reduction == "mean", sums)
+          : measure_tiles<Backend>(
+                hidden, weight, target, 0, weight.sym_size(0), ignore_index, label_smoothing,
+                {.mixed = mixes<Backend>(hidden),
+                 .whole_rows = can_differentiate_early(hidden.scalar_type(), reduction)});
   return std::tuple_cat(finish_loss<Backend>(kCheck, statistics, target, weight.sym_size(0),
                                              ignore_index, label_smoothing, reduction),
                         sums.finish());
@@ -266,29 +138,77 @@ at::Tensor linear_cross_entropy(const at::Tensor& hidden, const at::Tensor& weig
                                       reduction, /*hidden_grad=*/false, /*weight_grad=*/false));
 }
 
+// A mixed product takes the logits' gradient in 16 bits, and most of a mean's is too small for
+// float16. Dividing by this in place of the count puts it at the top of that range.
+at::Tensor float16_divisor(const at::Tensor& grads) {
+  constexpr double kTop = 1 << 15;
+  const at::Tensor largest = grads.nan_to_num(0, 0, 0).abs().amax().to(at::kDouble);
+  return largest.div(kTop).clamp_min(std::numeric_limits<float>::min());
+}
+
+// Fills `sums` from the logits, which it computes again.
 template <typename Backend>
-Gradients backward(const at::Tensor& grad, const at::Tensor& hidden, const at::Tensor& weight,
-                   const at::Tensor& target, const at::Tensor& normalizers,
-                   const OptionalTensor& count, c10::SymInt classes, std::int64_t ignore_index,
-                   double label_smoothing, c10::SymInt start, bool hidden_grad, bool weight_grad) {
+void differentiate_tiles(const Projection& projection, const at::Tensor& grad,
+                         const at::Tensor& normalizers, const OptionalTensor& count,
+                         const kernels::LossOptions& options, std::int64_t start,
+                         GradientSums& sums) {
+  const at::Tensor grads = grad.contiguous().view(-1);
+  const at::Tensor rows = normalizers.contiguous().view({-1, 2});
+  OptionalTensor divisor = count;
+  if (projection.operand_dtype() == at::kHalf) {
+    divisor = float16_divisor(grads);
+    sums.scale_by(count ? divisor->div(count->clamp_min(1)) : *divisor);
+  }
+  projection.for_each_tile([&](const Projection::Tile& tile) {
+    Piece(tile.logits, tile.target, start + tile.cols.begin)
+        .differentiate<Backend>(options, grad.dim() == 0 ? grad : tile.rows.of(grads),
+                                tile.rows.of(rows), divisor, tile.logits);
+    sums.add(projection, tile);
+  });
+}
+
+template <typename Backend>
+ProjectionGradients backward(const at::Tensor& grad, const at::Tensor& hidden,
+                             const at::Tensor& weight, const at::Tensor& target,
+                             const at::Tensor& normalizers, const OptionalTensor& count,
+                             c10::SymInt classes, std::int64_t ignore_index, double label_smoothing,
+                             c10::SymInt start, bool hidden_grad, bool weight_grad) {
   check_inputs(kCheckBackward, hidden, weight, target);
   check_saved(kCheckBackward, {"hidden", hidden}, grad, normalizers, count);
   GradientSums sums(hidden, weight, hidden_grad, weight_grad);
-  if (!has_logits<Backend>(weight, target)) {
+  if (has_logits<Backend>(weight, target)) {
+    differentiate_tiles<Backend>(
+        Projection(hidden, weight, target, {.mixed = mixes<Backend>(hidden)}), grad, normalizers,
+        count, {classes.expect_int(), ignore_index, label_smoothing}, start.expect_int(), sums);
+  } else {
     sums.clear<Backend>();
-    return sums.finish();
   }
-  const at::Tensor grads = grad.contiguous().view(-1);
-  const at::Tensor rows = normalizers.contiguous().view({-1, 2});
-  const Projection projection(hidden, weight, target, /*whole_rows=*/false);
-  projection.for_each_tile([&](const Projection::Tile& tile) {
-    Piece(tile.logits, tile.target, start.expect_int() + tile.cols.begin)
-        .differentiate<Backend>({classes.expect_int(), ignore_index, label_smoothing},
-                                grad.dim() == 0 ? grad : tile.rows.of(grads), tile.rows.of(rows),
-                                count, tile.logits);
-    sums.add(projection, tile);
-  });
   return sums.finish();
+}
+
+// The loss and both gradients by mixed products, on any device. A test that gives the CPU an addmm
+// with an out_dtype thus runs the code that otherwise only a GPU does.
+template <typename Backend>
+std::tuple<at::Tensor, OptionalTensor, OptionalTensor> mixed_passes(
+    const at::Tensor& grad, const at::Tensor& hidden, const at::Tensor& weight,
+    const at::Tensor& target, std::int64_t ignore_index, double label_smoothing,
+    std::string_view reduction) {
+  check_inputs(kCheck, hidden, weight, target);
+  check_options(kCheck, label_smoothing, reduction);
+  const c10::SymInt classes = weight.sym_size(0);
+  const at::Tensor statistics = measure_tiles<Backend>(
+      hidden, weight, target, 0, classes, ignore_index, label_smoothing, {.mixed = true});
+  const auto [loss, normalizers, count] = finish_loss<Backend>(
+      kCheck, statistics, target, classes, ignore_index, label_smoothing, reduction);
+  check_saved(kCheck, {"hidden", hidden}, grad, normalizers, count);
+  GradientSums sums(hidden, weight, /*hidden_grad=*/true, /*weight_grad=*/true);
+  sums.clear<Backend>();
+  if (has_logits<Backend>(weight, target)) {
+    differentiate_tiles<Backend>(Projection(hidden, weight, target, {.mixed = true}), grad,
+                                 normalizers, count,
+                                 {classes.expect_int(), ignore_index, label_smoothing}, 0, sums);
+  }
+  return std::tuple_cat(std::tuple(loss), sums.finish());
 }
 
 // Where the loss needs a collective, the ranks would also have to sum early gradients, which
@@ -328,15 +248,11 @@ Values differentiate(at::TensorList grads, const Values& saved, ArgumentSet want
                     saved[kCount], saved[kWeight].toTensor().sym_size(0), saved[kIgnoreIndex],
                     saved[kLabelSmoothing], 0, wanted.test(0), wanted.test(1)});
   }
-  at::Tensor scale = grads[0];
-  if (!saved[kCount].isNone()) {
-    scale = scale.div(saved[kCount].toTensor().clamp_min(1).to(scale.scalar_type()));
-  }
   Values scaled(2);
   for (std::size_t i = 0; i < scaled.size(); ++i) {
     if (wanted.test(i)) {
       const at::Tensor& sum = saved[kHiddenGrad + i].toTensor();
-      scaled[i] = graph_is_kept() ? sum.mul(scale) : sum.mul_(scale);
+      scaled[i] = graph_is_kept() ? sum.mul(grads[0]) : sum.mul_(grads[0]);
     }
   }
   return scaled;
@@ -382,8 +298,13 @@ TORCH_LIBRARY_FRAGMENT(dtensor_rules, library) {
 TORCH_LIBRARY_FRAGMENT(dtensor_rules_local, library) {
   define(library,
          "linear_cross_entropy_measure(Tensor hidden, Tensor weight, Tensor target, SymInt start,"
-         " bool with_sum) -> Tensor",
+         " SymInt classes, int ignore_index, float label_smoothing) -> Tensor",
          DTENSOR_RULES_KERNELS(measure));
+  define(library,
+         "linear_cross_entropy_mixed(Tensor grad, Tensor hidden, Tensor weight, Tensor target, *,"
+         " int ignore_index=-100, float label_smoothing=0.0, str reduction='mean')"
+         " -> (Tensor, Tensor?, Tensor?)",
+         DTENSOR_RULES_KERNELS(mixed_passes));
 }
 
 }  // namespace dtensor_rules::ops::linear_cross_entropy_op

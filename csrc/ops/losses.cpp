@@ -22,8 +22,9 @@ constexpr Checks kCheckReduce("dtensor_rules_local::reduce_losses");
                     ignore_index, ".");
 }
 
-// From statistics of shape [pieces, ..., 4] to the losses, the normalizers, and the totals: the sum
-// of the losses and the number of tokens that count, which is NaN after a target out of range.
+// From statistics of shape [pieces, ..., kLogitStatistics] to the losses, the normalizers, and the
+// totals: the sum of the losses and the number of tokens that count, which is not finite after a
+// bad target.
 template <typename Backend>
 std::tuple<at::Tensor, at::Tensor, at::Tensor> token_losses(const at::Tensor& statistics,
                                                             const at::Tensor& target,
@@ -34,7 +35,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> token_losses(const at::Tensor& st
   const at::ScalarType dtype = widened(statistics.scalar_type());
   c10::SymDimVector sizes{statistics.sym_size(0)};
   sizes.append(target.sym_sizes().begin(), target.sym_sizes().end());
-  sizes.push_back(4);
+  sizes.push_back(kernels::kLogitStatistics);
   kCheckTokens.derived({"statistics", statistics}, dtype, sizes, {"target", target});
   sizes.back() = 2;
   const at::Tensor losses = new_result(target, target.sym_sizes(), dtype);
@@ -61,7 +62,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> token_losses(const at::Tensor& st
   return {losses, normalizers, terms.sum(1)};
 }
 
-// Gives the loss and, for a mean, the count. Raises on CPU if a target was out of range.
+// Gives the loss and, for a mean, the count. Raises on CPU if a target was bad.
 template <typename Backend>
 std::tuple<at::Tensor, OptionalTensor> reduce_losses(const at::Tensor& losses,
                                                      const at::Tensor& totals,
@@ -78,8 +79,15 @@ std::tuple<at::Tensor, OptionalTensor> reduce_losses(const at::Tensor& losses,
       mean ? OptionalTensor(new_result(losses, {}, at::kDouble)) : std::nullopt;
   if constexpr (!std::is_same_v<Backend, Meta>) {
     const at::Tensor tokens = totals[1];
-    if (std::is_same_v<Backend, Cpu> && std::isnan(*tokens.const_data_ptr<double>())) {
-      refuse_target(op, target, classes.expect_int(), ignore_index);
+    if constexpr (std::is_same_v<Backend, Cpu>) {
+      const double counted = *tokens.const_data_ptr<double>();
+      if (std::isnan(counted)) {
+        refuse_target(op, target, classes.expect_int(), ignore_index);
+      }
+      TORCH_CHECK(!std::isinf(counted), op,
+                  ": target differs among the ranks that split the classes. Give all of them the "
+                  "same target. If each has its own tokens, say so with "
+                  "DTensor.from_local(target, mesh, [Shard(0)]).");
     }
     if (count) {
       count->copy_(tokens);

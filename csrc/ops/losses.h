@@ -28,7 +28,8 @@ void check_saved(const Checks& check, Named rows, const at::Tensor& grad,
 // For each token, the LogitStatistics of no logits.
 template <typename Backend>
 at::Tensor new_statistics(const at::Tensor& rows) {
-  at::Tensor statistics = new_result(rows, leading_sizes(rows, {4}), widened(rows.scalar_type()));
+  at::Tensor statistics = new_result(rows, leading_sizes(rows, {kernels::kLogitStatistics}),
+                                     widened(rows.scalar_type()));
   zero<Backend>(statistics);
   return statistics;
 }
@@ -40,9 +41,9 @@ class Piece {
 
   // Merges the piece into the tokens' contiguous `statistics`.
   template <typename Backend>
-  void measure(const at::Tensor& statistics, bool with_sum) const {
+  void measure(const kernels::LossOptions& options, const at::Tensor& statistics) const {
     Backend::run(statistics.device(),
-                 kernels::LogitStatisticsArgs{piece_, with_sum, statistics.mutable_data_ptr()});
+                 kernels::LogitStatisticsArgs{piece_, options, statistics.mutable_data_ptr()});
   }
 
   // `grad` has one element, or is contiguous as `normalizers` and `out` are. `out` may be the

@@ -2,7 +2,9 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from dtensor_rules.sharding import ShardContext, register
 
@@ -12,6 +14,23 @@ _linear_cross_entropy_backward = torch.ops.dtensor_rules.linear_cross_entropy_ba
 _local = torch.ops.dtensor_rules_local
 
 Reduction = Literal["mean", "sum", "none"]
+
+
+def _spread_bad_value(target: Tensor, scores: Tensor, class_dim: int, ignore_index: int) -> Tensor:
+    """A target that every rank holds whole, filled with a value out of range if it has one.
+
+    Only a mean talks across tokens. Otherwise the rank whose slice has that value would raise
+    alone. On CUDA the error is a device assertion, which no rank can catch and go on from.
+    """
+    if isinstance(target, DTensor) and not all(p.is_replicate() for p in target.placements):
+        return target
+    if not (target.is_cpu and target.dtype == torch.int64 and scores.ndim):
+        return target
+    values = (target.to_local() if isinstance(target, DTensor) else target).flatten()
+    none = torch.iinfo(torch.int64).min
+    fine = ((values >= 0) & (values < scores.shape[class_dim])) | (values == ignore_index)
+    bad = F.pad(values.clamp_min(none + 1).masked_fill(fine, none), (0, 1), value=none).amax()
+    return torch.where(bad == none, target, bad)
 
 
 def cross_entropy(
@@ -26,6 +45,8 @@ def cross_entropy(
 
     ``target`` holds int64 class indices, and has the shape of ``logits`` without that dim.
     """
+    if reduction != "mean" and isinstance(logits, DTensor):
+        target = _spread_bad_value(target, logits, -1, ignore_index)
     return _cross_entropy(
         logits,
         target,
@@ -45,6 +66,8 @@ def linear_cross_entropy(
     reduction: Reduction = "mean",
 ) -> Tensor:
     """``cross_entropy(hidden @ weight.T, target)``, which never holds all the logits."""
+    if reduction != "mean" and isinstance(hidden, DTensor):
+        target = _spread_bad_value(target, weight, 0, ignore_index)
     return _linear_cross_entropy(
         hidden,
         weight,
@@ -66,13 +89,15 @@ def _split_loss(
     """The loss, the normalizers and the count. The last of the `operands` is the target."""
     target, classes = operands[-1], shard.size("v")
     measure = getattr(_local, f"{name}_measure").default
-    pieces = shard.all_gather(measure(*operands, shard.offset("v"), label_smoothing > 0), "v")
+    own = measure(*operands, shard.offset("v"), classes, ignore_index, label_smoothing)
+    pieces = shard.all_gather(own, "v")
     losses, normalizers, totals = _local.token_losses.default(
         pieces, target, classes, ignore_index, label_smoothing
     )
     if reduction == "mean":
         totals = shard.all_reduce(totals, "...")
-    # A target out of range raises here, when no rank has anything more to wait for.
+    # A target that is out of range, or differs among the pieces, raises here,
+    # when no rank has anything more to wait for.
     loss, count = _local.reduce_losses.default(
         losses, totals, target, classes, ignore_index, reduction, f"dtensor_rules::{name}"
     )
@@ -96,10 +121,10 @@ def _split_linear_forward(shard: ShardContext, *args: Any) -> object:
     loss, normalizers, count = _split_loss("linear_cross_entropy", shard, operands, *args[3:6])
     if not any(wanted):
         return loss, normalizers, count, None, None
-    # The gradients of the summed loss need all ranks' statistics, and so a second pass.
+    # The gradients need all ranks' statistics, and so a second pass.
     one, classes, start = loss.new_ones(()), shard.size("v"), shard.offset("v")
     by_hidden, by_weight = _linear_cross_entropy_backward(
-        one, *operands, normalizers, None, classes, *options, start, *wanted
+        one, *operands, normalizers, count, classes, *options, start, *wanted
     )
     if by_hidden is not None:
         by_hidden = shard.all_reduce(by_hidden, "v")

@@ -16,14 +16,15 @@ void one_row(const LogitStatisticsArgs& args, int64_t index) {
   const Row<T> row{args.piece.cols};
   const T* x = row_of<T>(args.piece.logits, index);
   const Statistics<T> line = line_statistics(row, x);
-  LogitStatistics<A> piece{line.peak[0], line.total[0], 0, 0};
-  if (const int64_t target = target_column(args.piece, index); target >= 0) {
-    piece.picked = load(x + target, 1)[0];
+  A gap = 0;
+  if (args.options.label_smoothing > 0) {
+    const A weight = smoothing_weight<A>(args.options);
+    gap = sum_of<T>(row, [&](int64_t i, auto count) {
+      return fill_after<T>(quarter_gap(line.peak, load(x + i, count)) * weight, count, 0);
+    })[0];
   }
-  if (args.with_sum) {
-    piece.sum = sum_of<T>(row, [&](int64_t i, auto count) { return load(x + i, count); })[0];
-  }
-  absorb(static_cast<LogitStatistics<A>*>(args.statistics)[index], piece);
+  absorb_row<A>(args, index, {line.peak[0], line.total[0], 0, gap, 0},
+                [&](int64_t col) { return load(x + col, 1)[0]; });
 }
 
 template <typename T>

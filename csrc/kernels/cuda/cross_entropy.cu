@@ -38,24 +38,38 @@ __device__ __forceinline__ void for_each_pack(int64_t cols, int64_t head, const 
 template <typename T>
 __global__ void __launch_bounds__(kMaxTeamThreads, 1) logits_kernel(LogitStatisticsArgs args) {
   using A = Acc<T>;
+  const bool smooths = args.options.label_smoothing > 0;
+  const A weight = smoothing_weight<A>(args.options);
   const LogitPiece& piece = args.piece;
   for_each_line<RowTeam, 1>(piece.rows, piece.cols, 1, [&](int64_t row, auto share) {
     const T* x = row_of<T>(piece.logits, row);
     Statistics<T> line;
-    A sum = 0;
+    // The gap of the logits that this thread has seen, which widens as the peak rises.
+    A gap = 0;
+    int64_t seen = 0;
+    const auto follow_peak = [&](A before) {
+      gap += quarter_gap(line.peak, before) * (static_cast<A>(seen) * weight);
+    };
     for_each_pack<T>(share.packs, elements_to_pack(x), [&](auto width, int64_t col) {
       constexpr int kWidth = decltype(width)::value;
       const auto values = load<kWidth>(x + col);
+      const A before = line.peak;
       line.add(values);
-      sum += sum_lanes<kWidth>([&](int i) { return values[i]; });
+      if (smooths) {
+        follow_peak(before);
+        gap += sum_lanes<kWidth>([&](int i) { return quarter_gap(line.peak, values[i]) * weight; });
+        seen += kWidth;
+      }
     });
+    const A own_peak = line.peak;
     line.template reduce<RowTeam>();
-    sum = args.with_sum ? RowTeam::reduce(sum, Sum{}) : 0;
+    if (smooths) {
+      follow_peak(own_peak);
+      gap = RowTeam::reduce(gap, Sum{});
+    }
     if (share.leads()) {
-      const int64_t target = target_column(piece, row);
-      const A picked = target < 0 ? 0 : load<1>(x + target)[0];
-      absorb(static_cast<LogitStatistics<A>*>(args.statistics)[row],
-             LogitStatistics<A>{line.peak, line.total, picked, sum});
+      absorb_row<A>(args, row, {line.peak, line.total, 0, gap, 0},
+                    [&](int64_t col) { return load<1>(x + col)[0]; });
     }
   });
 }
@@ -89,7 +103,9 @@ struct TokenLoss {
 
   __device__ __forceinline__ void operator()(Width<1> /*width*/, int64_t /*row*/,
                                              int64_t token) const {
-    assert_target_in_range(write_token_loss<A>(args, token));
+    const TargetKind kind = write_token_loss<A>(args, token);
+    assert_target_in_range(kind != TargetKind::kOutOfRange);
+    assert_target_agreed(kind != TargetKind::kDisputed);
   }
 };
 

@@ -60,6 +60,10 @@ __device__ __forceinline__ void assert_target_in_range(bool in_range) {
   assert(in_range && "dtensor_rules: a target of the loss is neither a class nor ignore_index");
 }
 
+__device__ __forceinline__ void assert_target_agreed(bool agreed) {
+  assert(agreed && "dtensor_rules: the loss's target differs among ranks that split the classes");
+}
+
 // Their error is far below the rounding of a 16-bit result.
 __device__ __forceinline__ float fast_exp(float x) {
   return __expf(x);

@@ -66,6 +66,10 @@ inline void assert_target_in_range(bool in_range) {
   emulation::failed_assertions += in_range ? 0 : 1;
 }
 
+inline void assert_target_agreed(bool agreed) {
+  emulation::failed_assertions += agreed ? 0 : 1;
+}
+
 inline float fast_exp(float x) {
   return std::exp(x);
 }
