@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from dtensor_rules import ops
+from dtensor_rules import _C, ops
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-DEVICES = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
+DEVICES = ("cpu", "cuda") if _C.with_cuda and torch.cuda.is_available() else ("cpu",)
 
 # Around the vector widths, a warp, and what a CUDA block holds in registers.
 WIDTHS = (1, 3, 7, 8, 15, 16, 17, 31, 32, 33, 257, 1024, 16392)
@@ -60,7 +60,7 @@ class Op:
     saves_result: bool = False
     # A 16-bit input gives float32.
     widens: bool = False
-    # Matrix products add their own rounding, in 16 bits on CUDA.
+    # Matrix products add their own rounding.
     multiplies: bool = False
     # What the benchmarks time: a call of Llama's size, and one of odd sizes.
     timed: tuple[Sample, ...] = ()
@@ -102,7 +102,10 @@ def _swiglu(gate, up):
     return F.silu(gate) * up
 
 
-def _rope(x, cos, sin, interleaved=False):
+def _rope(x, cos, sin, interleaved=False, rotary_dim=None):
+    if rotary_dim is not None:
+        turned = _rope(x[..., :rotary_dim], cos, sin, interleaved)
+        return torch.cat([turned, x[..., rotary_dim:]], -1)
     if cos.size(-1) != x.size(-1):
         cos, sin = (
             t.repeat_interleave(2, -1) if interleaved else torch.cat([t, t], -1) for t in (cos, sin)
@@ -254,6 +257,12 @@ OPS = (
                 for each in (1, 2)
                 for interleaved in (False, True)
             ),
+            *(
+                Sample((2, 3, n), *[(3, turn // share)] * 2, interleaved=paired, rotary_dim=turn)
+                for n, turn in ((8, 4), (8, 8), (7, 2), (80, 32), (101, 66), (4, 0))
+                for share in (1, 2)
+                for paired in (False, True)
+            ),
             Sample((8,), (8,), (8,)),
             Sample((2, 5, 3, 8), (5, 1, 4), (5, 1, 4)),
             Sample((2, 3, 5, 8), (2, 1, 5, 8), (2, 1, 5, 8)),
@@ -335,6 +344,8 @@ def assert_rounds_to(actual, exact, *, noise=None, floor=0.0, context=""):
     info = torch.finfo(actual.dtype)
     if noise is None:
         noise = 16 * torch.finfo(torch.promote_types(actual.dtype, torch.float32)).eps
+    overflows = exact.to(actual.dtype).isinf()
+    exact = torch.where(overflows, exact * torch.inf, exact)
     largest = exact.nan_to_num(0, 0, 0).abs().max().item() if exact.numel() else 0.0
     torch.testing.assert_close(
         actual.cpu().double(),
@@ -346,8 +357,42 @@ def assert_rounds_to(actual, exact, *, noise=None, floor=0.0, context=""):
     )
 
 
-def assert_matches_float64(op, tensors, kwargs, grad=upstream, run=differentiate):
-    """Compares the op's results and gradients, as `run` gives them, with its reference's."""
+def extreme_rows(dtype, width):
+    """Finite rows whose sums, differences or squares are not, in `dtype` or in float32."""
+    info = torch.finfo(dtype)
+    rows = torch.randn(8, width, generator=torch.Generator().manual_seed(2), dtype=torch.float64)
+    rows[0], rows[1] = info.min, info.max
+    rows[2, 1::2] = rows[3, :-1] = info.min  # Masked classes, and whole shards of them.
+    rows[4] *= info.max / 8
+    rows[5] *= info.max**0.5
+    rows[6] *= info.smallest_normal * 64
+    rows[7] += 8 / info.eps**0.75  # Far from zero and close together.
+    return rows.to(dtype)
+
+
+def extreme_calls(op, dtype, device="cpu", width=38):
+    """The tensors and options of calls on one extreme row each, which no other row can hide."""
+    angles = torch.arange(width // 2, dtype=torch.float64)
+    plain, target = torch.linspace(-1, 1, width).to(dtype), torch.tensor([1])
+    others = {
+        "add": [plain],
+        "rms_norm": [plain],
+        "add_rms_norm": [plain[None], plain],
+        "swiglu": [plain[None]],
+        "rope": [angles.cos().to(dtype), angles.sin().to(dtype)],
+        "cross_entropy": [target],
+        "linear_cross_entropy": [torch.eye(width, dtype=dtype), target],
+    }.get(op.name, [])
+    for row in extreme_rows(dtype, width):
+        for options in ({}, {"label_smoothing": 0.1}) if op.widens else ({},):
+            yield [t.to(device) for t in (row[None], *others)], options
+
+
+def assert_matches_float64(op, tensors, kwargs, grad=upstream, run=differentiate, mixed=None):
+    """Compares the op's results and gradients, as `run` gives them, with its reference's.
+
+    `mixed` says that matrix products take 16-bit operands as they are, which they do on CUDA.
+    """
     wide = [t.cpu().double() if is_floating(t) else t if t is None else t.cpu() for t in tensors]
     exact = differentiate(op.reference, wide, kwargs, grad)
     actual = run(op.function, tensors, kwargs, grad)
@@ -359,10 +404,13 @@ def assert_matches_float64(op, tensors, kwargs, grad=upstream, run=differentiate
     result_dtype = widened if op.widens or kwargs.get("half_to_float") else dtype
     noise = 16 * torch.finfo(widened).eps
     if op.multiplies:
-        noise += 16 * torch.finfo(dtype if given[0].is_cuda else widened).eps
+        noise *= 2
     result_count = len(exact) - sum(map(is_floating, tensors))
     # All but the last result are computed from the last, as it is after rounding.
     rounding = 2 * torch.finfo(result_dtype).eps if op.saves_result else 0.0
+    # A mixed product takes the logits' gradient rounded once. The loss is as exact as without.
+    if op.multiplies and dtype != widened and (given[0].is_cuda if mixed is None else mixed):
+        rounding = torch.finfo(dtype).eps / 2
     for index, (found, expected) in enumerate(zip(actual, exact, strict=True)):
         if index < result_count:
             assert found.dtype == result_dtype, context

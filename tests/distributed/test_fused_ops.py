@@ -8,7 +8,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 import dtensor_rules as dr
 from dtensor_rules import ops
-from tests.distributed.support import Traffic, assert_same, spread, strided
+from tests.distributed.support import Traffic, assert_same, in_form, spread, strided
 from tests.op_table import (
     BY_NAME,
     LOSS_OPTIONS,
@@ -18,6 +18,7 @@ from tests.op_table import (
     as_list,
     assert_matches_float64,
     differentiate,
+    extreme_calls,
     is_floating,
     upstream,
 )
@@ -157,6 +158,35 @@ def test_rope_sends_nothing(interleaved, mesh, grid):
         assert (list(out.placements), traffic) == (placements, [[], []])
 
 
+def test_rope_of_a_part_of_each_head(grid):
+    tensors, options = (
+        Sample((3, 10, 8), (10, 2), (10, 2)).tensors(torch.float64),
+        {"rotary_dim": 4},
+    )
+    (out,), *traffic = run("rope", grid, tensors, [[S0, S1], None, None], **options)
+    assert (out.placements, traffic) == ((S0, S1), [[], []])
+    run("rope", grid, tensors, [[S2, Partial()], [R, S0], [R, R]], **options)
+    args = distribute(grid, tensors, [[S0, S1], [R, R], [R, S0]])
+    found = differentiate(in_form(ops.rope, "fullgraph"), args, options, spread_like)
+    assert_same(found, differentiate(BY_NAME["rope"].reference, tensors, options, upstream))
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm"])
+def test_a_plain_norm_weight(name, grid):
+    rows = 1 if name == "rms_norm" else 2
+    sample = Sample(*[(2, 7, 10)] * rows, (10,))
+    assert run(name, grid, sample, [*[[S0, S1]] * rows, None])[1:] == ([], [])
+    traffic = run(name, grid, sample, [*[[S0, S2]] * rows, None])[1:]
+    assert traffic == ([("all_reduce", 7)], [("all_reduce", 2 * 7)])
+
+
+def test_the_norm_module_takes_a_dtensor(mesh, device):
+    norm, x = dr.nn.RMSNorm(10, device=device), torch.randn(7, 10, device=device)
+    torch.nn.init.normal_(norm.weight)
+    for placement in (R, S0, S1):
+        assert_same(norm(spread(x, mesh, placement)), torch.rms_norm(x, [10], norm.weight, 1e-6))
+
+
 def loss_case(name, tokens, classes):
     """A sample of 6 x 2 tokens and 11 classes, and the placements that split them so."""
     rows = [S0 if split else R for split in tokens]
@@ -172,9 +202,9 @@ def loss_case(name, tokens, classes):
 def test_losses_send_statistics(name, options, mesh, grid):
     mean = [("all_reduce", 2)] * (options["reduction"] == "mean")
     for where, tokens, classes, forward in [
-        (mesh, [False], [True], [("all_gather", 4 * 12)]),
+        (mesh, [False], [True], [("all_gather", 5 * 12)]),
         (grid, [True, False], [False, False], mean),
-        (grid, [True, False], [False, True], [("all_gather", 4 * 6), *mean]),
+        (grid, [True, False], [False, True], [("all_gather", 5 * 6), *mean]),
     ]:
         assert run(name, where, *loss_case(name, tokens, classes), **options)[1:] == (forward, [])
 
@@ -227,22 +257,61 @@ def test_a_plain_target(name, grid):
     run(name, grid, sample, [*placements[:-1], None])
 
 
-@LOSSES
-def test_a_target_out_of_range_raises_on_every_rank(name, grid):
-    if grid.device_type != "cpu":
+@pytest.fixture
+def on_cpu(mesh):
+    if mesh.device_type != "cpu":
         pytest.skip("on CUDA it is a device assertion")
+
+
+@LOSSES
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize(
+    ("reduction", "target", "form"),
+    [
+        ("mean", [S0, R], "eager"),
+        ("sum", None, "eager"),
+        ("none", [R, R], "eager"),
+        ("sum", [R, R], "fullgraph"),
+    ],
+)
+def test_a_target_out_of_range_raises_on_every_rank(name, reduction, target, form, grid):
     sample, placements = loss_case(name, [True, False], [False, True])
-    tensors = sample.tensors()
+    tensors, placements[-1] = sample.tensors(), target
     tensors[-1][5, 0] = 11
+    loss = in_form(BY_NAME[name].function, form)
     with pytest.raises(IndexError, match=f"::{name}: .* out of range for 11 classes"):
-        BY_NAME[name].function(*distribute(grid, tensors, placements))
-    run(name, grid, sample, placements)
+        loss(*distribute(grid, tensors, placements), reduction=reduction)
+    run(name, grid, sample, placements, reduction=reduction)
+
+
+@LOSSES
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize(
+    ("reduction", "tokens", "plain", "form"),
+    [
+        ("mean", True, True, "eager"),
+        ("sum", False, False, "eager"),
+        ("none", False, True, "eager"),
+        ("mean", True, True, "fullgraph"),
+    ],
+)
+def test_a_target_that_differs_is_refused_on_every_rank(name, reduction, tokens, plain, form, grid):
+    sample, placements = loss_case(name, [tokens, False], [not tokens, True])
+    placements[-1] = None if plain else placements[-1]
+    loss = in_form(BY_NAME[name].function, form)
+    # The next class, which the same rank holds, one of another rank, none, and one out of range.
+    for other in (1, 10, -100, 11):
+        tensors = sample.tensors()
+        tensors[-1][5, 1] = other if torch.distributed.get_rank() == 3 else 0
+        with pytest.raises(RuntimeError, match=f"::{name}: target differs among the ranks"):
+            loss(*distribute(grid, tensors, placements), reduction=reduction)
+    run(name, grid, sample, placements, reduction=reduction)
 
 
 def test_the_weight_stays_though_it_is_the_smaller_operand(mesh):
     sample = Sample((64, 4), (8, 4), Target((64,), 8))
     _, forward, _ = run("linear_cross_entropy", mesh, sample, [[S0], [S0], [R]])
-    assert forward == [("all_gather", 16 * 4), ("all_gather", 4 * 64)]
+    assert forward == [("all_gather", 16 * 4), ("all_gather", 5 * 64)]
 
 
 def test_shapes_that_fit_on_some_ranks_only_are_refused_on_all(mesh):
@@ -252,17 +321,23 @@ def test_shapes_that_fit_on_some_ranks_only_are_refused_on_all(mesh):
 
 
 @pytest.mark.parametrize(
-    "name", ["softmax", "log_softmax", "rms_norm", "add_rms_norm", "cross_entropy"]
+    "name",
+    ["softmax", "log_softmax", "rms_norm", "add_rms_norm", "cross_entropy", "linear_cross_entropy"],
 )
 def test_split_rows_round_as_whole_ones_do(name, grid):
     def on_shards(function, tensors, kwargs, _grad):
         placements = [[R, Shard(t.dim() - 1) if is_floating(t) else R] for t in tensors]
+        if name == "linear_cross_entropy":
+            placements[:2] = [R, R], [R, S0]
         found = differentiate(function, distribute(grid, tensors, placements), kwargs, spread_like)
         return [t.full_tensor() for t in found]
 
     op = BY_NAME[name]
-    for dtype in (torch.bfloat16, torch.float32):
+    # The terms of a Partial gradient are rounded before they are summed.
+    for dtype in (torch.float32,) if op.multiplies else (torch.bfloat16, torch.float32):
         assert_matches_float64(op, op.typical.tensors(dtype, grid.device_type), {}, run=on_shards)
+        for tensors, options in extreme_calls(op, dtype, grid.device_type):
+            assert_matches_float64(op, tensors, options, run=on_shards)
 
 
 def every_op(x, weight, projection, table, target):

@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
-from tests.op_table import OPS, assert_matches_float64, differentiate, upstream
+from tests.op_table import DEVICES, OPS, assert_matches_float64, differentiate, upstream
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
 every_op = pytest.mark.parametrize("op", OPS, ids=str)
 
 

@@ -9,7 +9,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from dtensor_rules import ops
-from tests.op_table import BY_NAME, DEVICES, OPS, as_list, differentiate, is_floating, upstream
+from tests.op_table import (
+    BY_NAME,
+    DEVICES,
+    OPS,
+    Sample,
+    as_list,
+    differentiate,
+    is_floating,
+    upstream,
+)
 
 every_op = pytest.mark.parametrize("op", OPS, ids=str)
 every_device = pytest.mark.parametrize("device", DEVICES)
@@ -85,6 +94,24 @@ def test_opcheck(op, device):
     for func, args in recorder.calls:
         if func is not op.overload:
             torch.library.opcheck(func, [a.detach() if torch.is_tensor(a) else a for a in args])
+
+
+@every_device
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_of_a_part_of_each_row(interleaved, device):
+    tensors = leaves(Sample((2, 3, 7), (3, 2), (3, 2)).tensors(torch.float64, device))
+    torch.library.opcheck(BY_NAME["rope"].overload, (*tensors, interleaved, 4))
+    assert torch.autograd.gradgradcheck(lambda *t: ops.rope(*t, interleaved, 4), tensors)
+
+
+def test_rotary_dim_may_be_symbolic():
+    def step(x, cos, sin, grad):
+        return differentiate(ops.rope, [x, cos, sin], {"rotary_dim": cos.size(-1)}, lambda _: grad)
+
+    first, second = (
+        Sample((3, n), (3, turn), (3, turn), (3, n)).tensors() for n, turn in ((12, 4), (20, 10))
+    )
+    assert_same(make_fx(step, tracing_mode="symbolic")(*first)(*second), step(*second))
 
 
 @every_op

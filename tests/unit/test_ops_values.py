@@ -19,7 +19,9 @@ from tests.op_table import (
     Sample,
     Target,
     assert_matches_float64,
+    assert_rounds_to,
     differentiate,
+    extreme_calls,
     is_floating,
     upstream,
 )
@@ -81,6 +83,47 @@ def test_nan_and_infinity_follow_aten(op, dtype, device):
             tensors = sample.tensors(dtype, device)
             tensors[0].view(-1)[place] = value
             assert_matches_float64(op, tensors, sample.kwargs)
+
+
+@every_op
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_extreme_finite_inputs(op, dtype, device):
+    for tensors, options in extreme_calls(op, dtype, device):
+        assert_matches_float64(op, tensors, options)
+
+
+@every_dtype
+def test_equal_logits_give_the_logarithm_of_their_number(dtype, device):
+    target = torch.tensor([3], device=device)
+    for value in (torch.finfo(dtype).min, torch.finfo(dtype).max):
+        logits = torch.full((1, 8), value, dtype=dtype, device=device)
+        loss = ops.cross_entropy(logits, target, label_smoothing=0.1)
+        assert loss.item() == pytest.approx(math.log(8))
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
+def test_a_mean_whose_sum_overflows(name, device):
+    highest = torch.finfo(torch.float32).max
+    rows = torch.tensor([[highest, -highest], *[[highest, 0]] * 3, *[[0, 0]] * 4], device=device)
+    weight = [torch.eye(2, device=device)] if name == "linear_cross_entropy" else []
+    target = torch.ones(8, dtype=torch.int64, device=device)
+    assert_matches_float64(BY_NAME[name], [rows, *weight, target], {"label_smoothing": 0.1})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("x_power", "grad_power"), [(-100, 0), (70, 0), (124, 100), (40, 100)])
+def test_rms_norm_at_any_scale(dtype, x_power, grad_power, device):
+    x, weight = Sample((3, 70), (70,)).tensors(dtype, device)
+    x, op = x * 2.0**x_power, BY_NAME["rms_norm"]
+    found, exact = (
+        differentiate(f, tensors, {"eps": 0.0}, lambda y: upstream(y) * 2.0**grad_power)
+        for f, tensors in (
+            (op.function, [x, weight]),
+            (op.reference, [x.double(), weight.double()]),
+        )
+    )
+    for actual, expected in zip(found, exact, strict=True):
+        assert_rounds_to(actual, expected.cpu())
 
 
 @every_dtype
