@@ -162,8 +162,9 @@ def test_vmap(op):
     def first_result(x):
         return as_list(op.function(x, *rest))[0]
 
-    batched = torch.vmap(first_result)(torch.stack([x, -x]))
-    assert_same(batched, torch.stack([first_result(x), first_result(-x)]))
+    # Both sides read the same memory, since ATen's products round by their operands' alignment.
+    batch = torch.stack([x, -x])
+    assert_same(torch.vmap(first_result)(batch), torch.stack([*map(first_result, batch)]))
 
 
 def test_a_saved_tensor_that_changed_is_noticed():
