@@ -35,7 +35,7 @@ def parse(arguments: Sequence[str] | None = None) -> Namespace:
 
 def finetune(options: Namespace, device: torch.device) -> list[Metrics]:
     """Runs the job on an existing process group, and returns each step's metrics."""
-    text = shared_text(options.data).decode(errors="replace")
+    text = shared_text(options.data, options.encoding).decode()
     if options.output:
         job.on_every_rank(lambda: pretrained.claim(options.output))
     config, tokenizer = job.on_every_rank(lambda: pretrained.describe(options.model))

@@ -87,7 +87,8 @@ def run_steps(
 def prepare(options: Namespace, device: torch.device) -> tuple[Trainer, Batches]:
     """The sharded model in its trainer, and the text."""
     mesh = new_mesh(options, options.heads, device)
-    tokens = torch.frombuffer(bytearray(shared_text(options.data)), dtype=torch.uint8)
+    text = shared_text(options.data, options.encoding)
+    tokens = torch.frombuffer(bytearray(text), dtype=torch.uint8)
     batches = Batches(tokens, options.batch_size, options.seq_len, options.seed)
     ops = STOCK if options.stock else FUSED
     model = new_model(options, ops, device)

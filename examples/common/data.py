@@ -1,58 +1,51 @@
 """Text, and batches that depend on the step alone, however many ranks there are."""
 
-import bz2
-import codecs
-import gzip
-import lzma
 import random
+import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import fsspec
 import torch
 
 from common.job import UsageError, gather, on_every_rank
 
-_DECOMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
-    ".gz": gzip.decompress,
-    ".bz2": bz2.decompress,
-    ".xz": lzma.decompress,
-}
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_WIDE_ENCODINGS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 
-
-def _read_file(path: Path) -> bytes:
-    """The same text gives the same bytes however it was saved. Unmarked bytes stay as they are."""
+def _read_file(path: Path, encoding: str) -> bytes:
+    """The same text gives the same UTF-8 bytes however it was saved."""
     try:
-        data = _DECOMPRESSORS.get(path.suffix.lower(), bytes)(path.read_bytes())
-        for encoding, marks in _WIDE_ENCODINGS.items():
-            if data.startswith(marks):
-                data = data.decode(encoding).encode()
+        # fsspec would read the first of them, and say nothing.
+        if path.suffix.lower() == ".zip" and (count := len(zipfile.ZipFile(path).filelist)) != 1:
+            raise ValueError(f"it has {count} entries and must have one; unpack it")
+        with fsspec.open(path.absolute(), "rt", compression="infer", encoding=encoding) as file:
+            text: str = file.read()
+        return text.removeprefix("\N{BYTE ORDER MARK}").encode()
     except IsADirectoryError:
         raise UsageError(f"--data {path} is a directory; name its files, as in {path}/*") from None
-    except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
+    except UnicodeError as error:
+        raise UsageError(
+            f"--data {path} is not {encoding} text ({error}). Name its encoding with --encoding, "
+            "such as utf-16 or cp1252, or convert it to plain text."
+        ) from None
+    except Exception as error:  # each decompressor has its own
         reason = getattr(error, "strerror", None) or error
         raise UsageError(f"--data {path} cannot be read: {reason}") from None
-    return data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
-def read_text(paths: Sequence[Path]) -> bytes:
+def read_text(paths: Sequence[Path], encoding: str) -> bytes:
     """The files joined by newlines, or without any the language reference that help() shows."""
-    pieces = [_read_file(path) for path in paths] or [text.encode() for text in topics.values()]
+    pieces = [_read_file(path, encoding) for path in paths] or [t.encode() for t in topics.values()]
     if not any(pieces):
         raise UsageError(f"--data {' '.join(map(str, paths))} is empty")
     return b"\n".join(filter(None, pieces))
 
 
-def shared_text(paths: Sequence[Path]) -> bytes:
+def shared_text(paths: Sequence[Path], encoding: str) -> bytes:
     """`read_text`, once all ranks have read the same."""
-    text = on_every_rank(lambda: read_text(paths))
+    text = on_every_rank(lambda: read_text(paths, encoding))
     if len(set(gather(zlib.crc32(text)))) > 1:
         raise UsageError("the ranks read different text; give every node the same --data files")
     return text

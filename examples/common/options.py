@@ -38,6 +38,7 @@ def new_parser(description: str | None, steps: int, **defaults: float) -> argpar
     add("--seconds", type=number, help="stop after this long")
     add("--data", type=Path, nargs="+", action="extend", default=[], metavar="FILE",
         help="text to train on (default: Python's language reference)")  # fmt: skip
+    add("--encoding", default="utf-8", help="of the --data files (default: %(default)s)")
     add("--stock", action="store_true", help="use aten ops in place of the fused ones")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--prompt", help="start of the sample (default: the start of the text)")

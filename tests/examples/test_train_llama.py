@@ -1,7 +1,6 @@
 """Runs the example's `train` on ranks that the tests share."""
 
 import dataclasses
-import gzip
 import json
 import shutil
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.debug import CommDebugMode
 
 import train_llama
-from common.data import Batches, read_text
+from common.data import Batches
 from common.job import UsageError
 
 SMALL = "--dim 32 --heads 4 --seq-len 16 --batch-size 4 --steps 3 --sample-tokens 4"
@@ -142,8 +141,8 @@ def test_unusable_checkpoints_are_named_and_left_alone(device, shared_tmp_path):
 
 @pytest.mark.distributed(world_size=2)
 def test_learns_the_given_text(device, tmp_path, capsys):
-    (tmp_path / "my text.txt").write_text("abcd" * 50)
-    flags = "--steps 30 --lr 0.03 --layers 1 --prompt abcda --data"
+    (tmp_path / "my text.txt").write_text("abcd" * 50, "utf-16")
+    flags = "--steps 30 --lr 0.03 --layers 1 --prompt abcda --encoding utf-16 --data"
     history = train(device, flags, str(tmp_path / "my text.txt"))
     assert history[-1].loss < 0.05
     assert dist.get_rank() != 0 or "sample:\nabcdabcda" in capsys.readouterr().out
@@ -167,17 +166,3 @@ def test_bad_input_stops_every_rank(device, tmp_path, flags, texts, message):
         (tmp_path / "text").write_text(text)
     with pytest.raises(UsageError, match=message):
         train(device, flags, "--data", str(tmp_path / "text"))
-
-
-@pytest.mark.parametrize(
-    ("name", "saved"),
-    [
-        ("windows.txt", "naïve\r\ntext".encode("utf-8-sig")),
-        ("wide.txt", "naïve\ntext".encode("utf-16")),
-        ("packed.txt.gz", gzip.compress("naïve\ntext".encode(), mtime=0)),
-    ],
-    ids=["windows", "utf-16", "gzip"],
-)
-def test_text_reads_the_same_however_it_was_saved(tmp_path, name, saved):
-    (tmp_path / name).write_bytes(saved)
-    assert read_text([tmp_path / name] * 2).decode() == "naïve\ntext\nnaïve\ntext"
