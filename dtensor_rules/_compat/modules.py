@@ -1,6 +1,7 @@
 """What torch.nn.Module keeps to itself."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -15,3 +16,31 @@ def call_hooks(module: nn.Module) -> list[Callable[..., Any]]:
         module._backward_hooks,
     )
     return [hook for table in tables for hook in table.values()]
+
+
+def after_pre_hooks(module: nn.Module, x: Any) -> Any:
+    """What the forward of `module(x)` would get."""
+    args: Any = (x,)
+    for key, hook in module._forward_pre_hooks.items():
+        if key in module._forward_pre_hooks_with_kwargs:
+            args, _ = hook(module, args, {}) or (args, {})
+        elif (result := hook(module, args)) is not None:
+            args = result if isinstance(result, tuple) else (result,)
+    return args[0]
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+    for name, value in vars(module).items():
+        if isinstance(value, partial) and len(value.args) == 1 and value.args[0] is module:
+            vars(replica)[name] = rebound = partial(value.func, replica, **value.keywords)
+            vars(rebound).update(vars(value))
+    return replica
+
+
+def rebind_in_replicas(module: nn.Module) -> None:
+    """Makes each attribute that is a `partial` of the module follow it into DataParallel's replicas.
+
+    A replica starts as a shallow copy, so it would compute with the original's parameters.
+    """
+    vars(module)["_replicate_for_data_parallel"] = partial(_replicate, module)

@@ -1,6 +1,7 @@
 """A fused Llama against the unmodified one in a single process."""
 
 import copy
+import importlib
 import inspect
 import pickle
 from collections import Counter
@@ -15,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification
 
 from dtensor_rules.contrib.transformers import fuse
 from hf_llama.parallelize import parallelize
@@ -150,6 +151,13 @@ def test_other_activations_and_losses_are_left_alone():
     assert calls == {"rms_norm": 5, "rope": 4}
 
 
+def test_a_hook_on_the_activation_still_runs():
+    models = pair()
+    for model in models:
+        model.model.layers[0].mlp.act_fn.register_forward_hook(lambda module, args, x: x / 2)
+    assert assert_same_training(*models, **batch())[2]["swiglu"] == 1
+
+
 def test_other_heads_and_activation_checkpointing():
     models = pair(LlamaForSequenceClassification, pad_token_id=0)
     for model in models:
@@ -179,6 +187,84 @@ def test_generation_with_a_cache():
     inputs = {"input_ids": batch()["input_ids"], "max_new_tokens": 5, "do_sample": False}
     stock, fused = (model.eval().generate(**inputs) for model in pair(pad_token_id=0))
     assert torch.equal(fused, stock)
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_attention_fills_a_cache_that_is_passed_by_its_older_name():
+    hidden, results = torch.randn(2, 4, 32), []
+    for model in pair():
+        cache, attention = DynamicCache(config=model.config), model.model.layers[0].self_attn
+        for start, stop in [(0, 3), (3, 4)]:
+            x = hidden[:, start:stop]
+            tables = model.model.rotary_emb(x, torch.arange(start, stop)[None])
+            out, _ = attention(x, tables, None, past_key_values=cache)
+        assert cache.get_seq_length() == 4
+        results.append(out)
+    assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_training_goes_on_from_a_cache():
+    tokens, losses = batch()["input_ids"], []
+    for model in pair():
+        cache = DynamicCache(config=model.config)
+        for part in tokens.split(4, 1):
+            loss = model(part, labels=part.contiguous(), past_key_values=cache).loss
+        assert cache.get_seq_length() == 7
+        losses.append(loss)
+    assert_close(*losses)
+
+
+class HubNorm(nn.Module):
+    """Stands for the kernel that transformers fetches for a GPU."""
+
+    def forward(self, hidden_states):
+        return self.weight * nn.functional.rms_norm(
+            hidden_states, self.weight.shape, eps=self.variance_epsilon
+        )
+
+
+class HubRepository:
+    layer_name = "HubNorm"
+
+    def load(self):
+        return HubNorm
+
+
+@pytest.mark.parametrize("hub", [False, True], ids=["no hub kernel", "hub kernel"])
+@pytest.mark.parametrize("part", ["", "model"], ids=["whole", "body"])
+def test_a_pretrained_model_stays_fused(hub, part, tmp_path):
+    kernels = pytest.importorskip("kernels")
+    stock, _ = pair()
+    stock.save_pretrained(tmp_path)
+    due = LAYER_OPS if part else {**LAYER_OPS, "linear_cross_entropy": 1}
+    with kernels.use_kernel_mapping({"RMSNorm": {"cpu": HubRepository()}} if hub else {}):
+        model, unfused = (LlamaForCausalLM.from_pretrained(tmp_path) for _ in range(2))
+        fuse(model.get_submodule(part))
+        for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            stock.zero_grad()
+            assert assert_same_training(stock, each.train(), **batch())[2] == due
+            assert run(each.eval(), **batch())[1].items() >= LAYER_OPS.items()
+        assert (unfused.train().model.norm.forward.__func__ is HubNorm.forward) == hub
+        model.use_kernels = False  # as Trainer does before DataParallel
+        assert run(model.train(), **batch())[1] == due
+
+
+def test_data_parallel_replicas_use_their_own_weights(monkeypatch):
+    # The broadcast to GPUs is all that is left out. Each replica gets other values.
+    replication = importlib.import_module("torch.nn.parallel.replicate")
+    monkeypatch.setattr(
+        replication,
+        "_broadcast_coalesced_reshape",
+        lambda tensors, devices, detach: [[t * (2 + i) / 4 for t in tensors] for i in devices],
+    )
+    stock, fused = pair()
+    models = stock, copy.deepcopy(fused)
+    for replicas in zip(*(replication.replicate(model, [0, 1]) for model in models), strict=True):
+        (expected, _), (got, calls) = (run(replica, **batch()) for replica in replicas)
+        assert calls == {**LAYER_OPS, "linear_cross_entropy": 1}
+        assert_close(got.loss, expected.loss)
+    assert_close(gradients(models[1]), gradients(stock))
 
 
 def test_compiles_to_one_graph_of_fused_ops():
@@ -279,6 +365,49 @@ def test_head_that_is_an_fsdp_unit_of_its_own(mesh, device):
     for module in [*fused.model.layers, fused.lm_head, fused]:
         fully_shard(module, mesh=mesh)
     assert_same_training(stock, fused, **batch(device))
+
+
+@pytest.mark.distributed(world_size=2)
+def test_head_that_gathers_each_ranks_own_batch(mesh, device):
+    stock, _ = pair(device=device)
+    head = ColwiseParallel(input_layouts=Shard(0), output_layouts=Shard(0))
+    models = [parallelize_module(copy.deepcopy(stock), mesh, {"lm_head": head}) for _ in range(2)]
+    rows = {name: t.chunk(2)[mesh.get_local_rank()] for name, t in batch(device).items()}
+    got, _, _ = assert_same_training(models[0], fuse(models[1]), **rows)
+    assert_close(got.loss, stock(**rows).loss)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_head_under_the_tensor_parallelism_of_transformers(mesh, device):
+    styles = importlib.import_module("transformers.distributed.tensor_parallel").ALL_PARALLEL_STYLES
+    stock, fused = pair(device=device)
+    style = styles[fused._tp_plan["lm_head"]]
+    style.shard_param(fused.lm_head, "weight", mesh)
+    style.install_forward(fused.lm_head, mesh)
+    assert "linear_cross_entropy" in assert_same_training(stock, fused, **batch(device))[2]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        pytest.param(shape, marks=pytest.mark.distributed(mesh_shape=shape), id=str(shape))
+        for shape in [(2, 1), (2, 2)]
+    ],
+)
+def test_a_tied_head_that_fsdp_left_sharded_fails_as_it_does_unfused(make_mesh, device, shape):
+    mesh, errors = make_mesh(shape, ("dp", "tp")), []
+    for model in pair(device=device, tie_word_embeddings=True):
+        if shape[1] > 1:
+            embedding = RowwiseParallel(input_layouts=Replicate())
+            head = ColwiseParallel(output_layouts=Replicate())
+            plan = {"model.embed_tokens": embedding, "lm_head": head}
+            parallelize_module(model, mesh["tp"], plan)
+        fully_shard(model.model, mesh=mesh["dp"])
+        model.lm_head.weight = model.model.embed_tokens.weight
+        with pytest.raises((RuntimeError, ValueError), match=r"DTensor|mesh") as error:
+            model(**batch(device))
+        errors.append(str(error.value))
+    assert errors[0] == errors[1]
 
 
 @pytest.mark.distributed(world_size=2)

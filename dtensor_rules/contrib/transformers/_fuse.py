@@ -14,7 +14,8 @@ from transformers.models.llama.modeling_llama import (
     LlamaRMSNorm,
 )
 
-from dtensor_rules.contrib.transformers import _layers, _loss
+from dtensor_rules._compat.modules import rebind_in_replicas
+from dtensor_rules.contrib.transformers import _hub, _layers, _loss
 
 Model = TypeVar("Model", bound=nn.Module)
 Forward = Callable[..., Any]
@@ -33,7 +34,7 @@ def _slot(name: str, module: nn.Module) -> str:
     slot = "_old_forward" if "_old_forward" in vars(module) else "forward"
     present = getattr(module, slot)
     function = getattr(present, "__func__", None) or getattr(present, "func", None)
-    if function not in (type(module).forward, *_FORWARDS.values()):
+    if function not in (type(module).forward, *_FORWARDS.values()) and not _hub.is_kernel(present):
         raise ValueError(
             f"fuse: the forward of {name or 'the model'} has been replaced by {present!r}, which "
             "fusing would discard. Call fuse first."
@@ -54,7 +55,8 @@ def fuse(model: Model, *, keep_logits: bool = False) -> Model:
 
     Classes, parameters, hooks and the state dict stay as they are, so the model may be sharded or
     wrapped before or after. Modules whose class overrides Llama's ``forward``, activations other
-    than SiLU and a custom ``loss_function`` are left alone.
+    than SiLU and a custom ``loss_function`` are left alone. The fused ops take the place of any hub
+    kernels that transformers chose for the same work.
 
     In training mode, a call with ``labels`` never holds all the logits, and returns
     ``logits=None``. With ``keep_logits`` it computes and returns them, as in eval mode.
@@ -78,4 +80,6 @@ def fuse(model: Model, *, keep_logits: bool = False) -> Model:
             if keep_logits:
                 forward = type(module).forward
         setattr(module, slot, _bound(forward, module))
+        rebind_in_replicas(module)
+        _hub.keep_out(module)
     return model

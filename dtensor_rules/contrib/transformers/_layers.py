@@ -1,8 +1,7 @@
 """Fused forms of the forward methods in a Llama decoder layer."""
 
-import inspect
 from collections.abc import Callable
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -11,6 +10,8 @@ from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRMSNorm
 
 from dtensor_rules import ops
+from dtensor_rules._compat.modules import call_hooks
+from dtensor_rules.contrib.transformers import _hub
 
 _SILU = (nn.SiLU, type(ACT2FN["silu"]))
 
@@ -28,8 +29,14 @@ def norm(module: LlamaRMSNorm, hidden_states: Tensor) -> Tensor:
     return ops.rms_norm(x, weight, module.variance_epsilon)
 
 
+def _only_silu(activation: nn.Module) -> bool:
+    """Whether nothing is lost by not calling the activation."""
+    replaced = "forward" in vars(activation) and not _hub.is_kernel(activation.forward)
+    return type(activation) in _SILU and not replaced and not call_hooks(activation)
+
+
 def mlp(module: LlamaMLP, x: Tensor) -> Any:
-    if type(module.act_fn) not in _SILU:
+    if not _only_silu(module.act_fn):
         return LlamaMLP.forward(module, x)
     return module.down_proj(ops.swiglu(*_promoted(module.gate_proj(x), module.up_proj(x))))
 
@@ -41,19 +48,27 @@ def _rotate(
     return ops.rope(q, cos, sin), ops.rope(k, cos, sin)
 
 
-def _rebound(method: Callable[..., Any], **replaced: object) -> Callable[..., Any]:
-    """A copy of an undecorated function that sees other values for some of its globals."""
-    function = inspect.unwrap(method)
-    if missing := replaced.keys() - set(function.__code__.co_names):
+def _rebound(function: Any, **replaced: object) -> Callable[..., Any]:
+    """A copy of a function that sees other values for some of its globals.
+
+    Its decorators are copied around it, since they rename deprecated arguments such as the cache.
+    """
+    closure = function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        found = any(cell.cell_contents is inner for cell in closure or ())
+        rebound = CellType(_rebound(inner, **replaced))
+        closure = tuple(rebound if cell.cell_contents is inner else cell for cell in closure or ())
+        scope = function.__globals__
+    else:
+        found = replaced.keys() <= set(function.__code__.co_names)
+        # Given a module name, torch.compile would look the globals up in that module.
+        scope = {k: v for k, v in function.__globals__.items() if k != "__name__"} | replaced
+    if not found:
         raise ImportError(
-            f"{function.__qualname__} does not call {', '.join(missing)} in this version of "
+            f"{function.__qualname__} does not call {', '.join(replaced)} in this version of "
             "transformers, so dtensor_rules cannot fuse it. Install transformers 5.27."
         )
-    # Given a module name, torch.compile would look the globals up in that module.
-    scope = {name: value for name, value in function.__globals__.items() if name != "__name__"}
-    copy = FunctionType(
-        function.__code__, scope | replaced, None, function.__defaults__, function.__closure__
-    )
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 

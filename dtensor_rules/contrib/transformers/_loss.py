@@ -1,6 +1,7 @@
 """The next-token loss of LlamaForCausalLM, from logits or straight from the hidden states."""
 
 import inspect
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.llama.modeling_llama import LlamaForCausalLM
 
 from dtensor_rules import ops
-from dtensor_rules._compat.modules import call_hooks
+from dtensor_rules._compat.modules import after_pre_hooks, call_hooks
 
 _POSITIONAL = list(inspect.signature(LlamaForCausalLM.forward).parameters)[1:-1]
 # Tensor parallelism of these libraries only moves a Linear's input and output between ranks.
@@ -73,6 +74,21 @@ def _only_multiplies(head: nn.Module) -> bool:
     )
 
 
+def _head_input(head: nn.Linear, hidden: Tensor, labels: Tensor, vocab_size: int) -> Tensor | None:
+    """`hidden` as it meets the head's weight, or None where only calling the head can tell."""
+    weight = head.weight
+    # The hooks may split or gather tokens or classes, so that logits and labels match afterwards.
+    if math.prod(hidden.shape[:-1]) != labels.numel() or weight.shape[0] != vocab_size:
+        return None
+    x: Tensor = after_pre_hooks(head, hidden)
+    # transformers' tensor parallelism replaces forward, and takes the input for a replica.
+    if "forward" in vars(head) and isinstance(weight, DTensor) and weight.device_mesh.ndim == 1:
+        x = _beside(x, weight)
+    # A weight on another mesh is one that FSDP has not gathered: its ranks hold different tokens.
+    meshes = [t.device_mesh if isinstance(t, DTensor) else None for t in (x, weight)]
+    return x if x.shape == hidden.shape and meshes[0] == meshes[1] else None
+
+
 def causal_lm(model: LlamaForCausalLM, *args: Any, **kwargs: Any) -> Any:
     arguments = {**dict(zip(_POSITIONAL, args, strict=False)), **kwargs}
     labels = arguments.pop("labels", None)
@@ -90,12 +106,11 @@ def causal_lm(model: LlamaForCausalLM, *args: Any, **kwargs: Any) -> Any:
         return LlamaForCausalLM.forward(model, *args, **kwargs)
 
     outputs = dict(model.model(**arguments, return_dict=True))
-    hidden, weight = outputs.pop("last_hidden_state"), model.lm_head.weight
-    if isinstance(weight, DTensor) and hidden.shape[:-1] != labels.shape:
-        # This is one rank's part of the tokens, and only the head's hooks know which.
-        loss = loss_of_logits(model.lm_head(hidden), labels, model.config.vocab_size, **arguments)
+    hidden, head = outputs.pop("last_hidden_state"), model.lm_head
+    x = _head_input(head, hidden, labels, model.config.vocab_size)
+    if x is None:
+        loss = loss_of_logits(head(hidden), labels, model.config.vocab_size, **arguments)
     else:
-        hidden = _beside(hidden, weight)
-        fused = partial(ops.linear_cross_entropy, hidden, weight)
-        loss = _next_token_loss(fused, hidden, labels, **arguments)
+        fused = partial(ops.linear_cross_entropy, x, head.weight)
+        loss = _next_token_loss(fused, x, labels, **arguments)
     return CausalLMOutputWithPast(loss=loss, **outputs)
