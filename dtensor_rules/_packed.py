@@ -1,35 +1,99 @@
-"""Tensor parallelism for a Linear whose output packs several pieces, such as gate and up."""
+"""Tensor parallelism for a Linear whose output packs gate and up.
 
+The parameters are Shard(0), because torch.distributed.checkpoint and FSDP2 take a shard for one
+range of rows. Each call regroups the pieces, here for 3 ranks:
+
+    rank     0       1       2
+    holds    g0 g1   g2 u0   u1 u2
+    returns  g0 u0   g1 u1   g2 u2
+"""
+
+import functools
+import math
 import types
-from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Placement,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
 from torch.distributed.tensor.parallel import ParallelStyle
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from dtensor_rules._compat.dtensor import StridedShard
-from dtensor_rules.sharding import wrap
+from dtensor_rules._compat.exchange import exchange_rows
 
 
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)
+def _regroup(local: Tensor, dim: int, mesh: DeviceMesh) -> Tensor:
+    """From this rank's range of `dim` to its piece of each half. Piece p goes to rank p % ranks."""
+    ranks, rank = mesh.size(), mesh.get_local_rank()
+    if ranks == 1:
+        return local
+    targets = [2 * rank % ranks, (2 * rank + 1) % ranks]
+    sources = [rank // 2, (rank + ranks) // 2]
+    pieces = local.unflatten(dim, (2, -1)).movedim(dim, 0)
+    if targets[0] > targets[1]:  # an all-to-all sends in the order of the ranks
+        pieces = pieces.flip(0)
+    sent = [int(other in targets) for other in range(ranks)]
+    received = [int(other in sources) for other in range(ranks)]
+    return exchange_rows(pieces, sent, received, mesh).movedim(0, dim).flatten(dim, dim + 1)
 
 
-_sharded_project = wrap(
-    _project,
-    "x[... _], weight[(2 f) _], bias[(2 f)] -> [... (2 f)]; keep weight",
-    mutates=(),
-)
+def _local_rows(parameter: Tensor, mesh: DeviceMesh) -> Tensor:
+    assert isinstance(parameter, DTensor)
+    if parameter.placements != (Shard(0),):  # load_state_dict(assign=True) keeps what it is given
+        parameter = parameter.redistribute(mesh, [Shard(0)])
+    return parameter.to_local()
+
+
+def _project(linear: torch.nn.Linear, x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """This rank's gate and up columns, for a local `x` that is the same on all ranks."""
+    weight = _local_rows(linear.weight, mesh)
+    bias = None if linear.bias is None else _local_rows(linear.bias, mesh)
+    # For each column, the output has a number per token and the weight one per input feature.
+    if math.prod(x.shape[:-1]) <= linear.in_features:
+        return _regroup(F.linear(x, weight, bias), x.ndim - 1, mesh)
+    return F.linear(x, _regroup(weight, 0, mesh), None if bias is None else _regroup(bias, 0, mesh))
+
+
+@functools.cache
+def _accept_strided_optimizer_state() -> None:
+    """Optimizer state dicts of release 0.1.0 hold this layer's moments as _StridedShard.
+
+    Optimizer.load_state_dict keeps that placement, and a fused step would then update a copy.
+    """
+    halves = StridedShard(0, split_factor=2)
+    seen: WeakKeyDictionary[Optimizer, object] = WeakKeyDictionary()
+
+    def to_rows(optimizer: Optimizer, *_: object) -> None:
+        # Each load makes a new `state`.
+        if torch.compiler.is_compiling() or seen.get(optimizer) is optimizer.state:
+            return
+        seen[optimizer] = optimizer.state
+        for parameter, moments in optimizer.state.items():
+            if isinstance(parameter, DTensor) and parameter.placements[-1] == Shard(0):
+                mesh, rows = parameter.device_mesh, parameter.placements
+                for key, moment in moments.items():
+                    if isinstance(moment, DTensor) and moment.placements[-1] == halves:
+                        whole = moment.full_tensor()
+                        moments[key] = distribute_tensor(whole, mesh, rows, src_data_rank=None)
+
+    register_optimizer_step_pre_hook(to_rows)
 
 
 class PackedColwiseParallel(ParallelStyle):
     """``ColwiseParallel`` for a Linear that gives gate and up at once, as ``swiglu_packed`` takes.
 
-    Each rank gets the same columns of both halves. ``input_layouts`` and ``use_local_output`` mean
-    what they do for ``ColwiseParallel``.
+    Each rank gets the same columns of both halves. The parameters are sharded, saved and loaded as
+    ``ColwiseParallel``'s are, and ``input_layouts`` and ``use_local_output`` mean the same.
     """
 
     def __init__(
@@ -52,59 +116,23 @@ class PackedColwiseParallel(ParallelStyle):
                 f"{device_mesh.size()} ranks cannot have equal parts of both halves. Make it a "
                 f"multiple of {2 * device_mesh.size()}."
             )
-        halves = [StridedShard(0, split_factor=2)]
         for name, whole in list(module.named_parameters(recurse=False)):
-            shard = distribute_tensor(whole, device_mesh, halves, src_data_rank=self.src_data_rank)
-            module.register_parameter(name, torch.nn.Parameter(shard, whole.requires_grad))
+            rows = distribute_tensor(
+                whole, device_mesh, [Shard(0)], src_data_rank=self.src_data_rank
+            )
+            module.register_parameter(name, torch.nn.Parameter(rows, whole.requires_grad))
+        _accept_strided_optimizer_state()
         layouts, local_output = self.input_layouts, self.use_local_output
 
         def forward(linear: torch.nn.Linear, x: Tensor) -> Tensor:
             if not isinstance(x, DTensor):
                 x = DTensor.from_local(x, device_mesh, layouts, run_check=False)
-            x = x.redistribute(placements=[Replicate()])
-            out: DTensor = _sharded_project(x, linear.weight, linear.bias)
-            return out.to_local() if local_output else out
+            x = x.redistribute(device_mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+            out = _project(linear, x, device_mesh)
+            if local_output:
+                return out
+            halves = [StridedShard(out.ndim - 1, split_factor=2)]
+            return DTensor.from_local(out, device_mesh, halves, run_check=False)
 
         module.forward = types.MethodType(forward, module)  # type: ignore[method-assign]
-        module.register_state_dict_post_hook(_save_as_ranges)
-        module.register_load_state_dict_pre_hook(_load_as_halves)
         return module
-
-
-def _sharded_parameters(module: torch.nn.Module, prefix: str) -> dict[str, DTensor]:
-    found: dict[str, DTensor] = {}
-    for name, parameter in module.named_parameters(prefix.removesuffix("."), recurse=False):
-        assert isinstance(parameter, DTensor)
-        if sum(getattr(placement, "dim", None) == 0 for placement in parameter.placements) > 1:
-            raise RuntimeError(
-                f"PackedColwiseParallel: FSDP shards the packed dim of {name} again, and the "
-                "placements that it states for that are wrong. Give fully_shard a "
-                "shard_placement_fn that returns Shard(1) for this weight, and use no bias."
-            )
-        found[name] = parameter
-    return found
-
-
-@torch.no_grad()
-def _whole(tensor: DTensor) -> Tensor:
-    return tensor.full_tensor().detach()
-
-
-# torch.distributed.checkpoint takes every shard for one range of rows, so it would mix the halves.
-def _save_as_ranges(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    for name, parameter in _sharded_parameters(module, prefix).items():
-        ranges = [Shard(0) if isinstance(p, StridedShard) else p for p in parameter.placements]
-        whole = _whole(parameter)
-        state[name] = distribute_tensor(whole, parameter.device_mesh, ranges, src_data_rank=None)
-
-
-def _load_as_halves(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    for name, parameter in _sharded_parameters(module, prefix).items():
-        given = state.get(name)
-        if isinstance(given, DTensor) and given.placements != parameter.placements:
-            state[name] = distribute_tensor(
-                _whole(given),
-                parameter.device_mesh,
-                parameter.placements,
-                src_data_rank=None,
-            )

@@ -1,90 +1,101 @@
 """PackedColwiseParallel against the same MLP on one process."""
 
+import copy
+
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard
-from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import parallelize_module
 
 from dtensor_rules import ops
 from dtensor_rules.nn import PackedColwiseParallel
-from tests.distributed.support import assert_same, collectives, randn
+from tests.distributed.packed import Mlp, adamw, parallel, step, trained
+from tests.distributed.support import assert_same, collectives, randn, spread
 
 pytestmark = pytest.mark.distributed(world_size=4)
 
 
-class Mlp(torch.nn.Module):
-    def __init__(self, seed=0, bias=True):
-        super().__init__()
-        torch.manual_seed(seed)
-        self.gate_up = torch.nn.Linear(6, 16, bias, dtype=torch.float64)
-        self.down = torch.nn.Linear(8, 6, bias, dtype=torch.float64)
-
-    def forward(self, x):
-        return self.down(ops.swiglu_packed(self.gate_up(x)))
-
-
-def parallel(model, mesh, **options):
-    plan = {"gate_up": PackedColwiseParallel(**options), "down": RowwiseParallel()}
-    return parallelize_module(model, mesh, plan)
-
-
-def train(model, x):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
-    for _ in range(2):
-        optimizer.zero_grad()
-        model(x).square().mean().backward()
-        optimizer.step()
-    return model
+def output_and_gradients(model, x):
+    out = model(x)
+    return out, *torch.autograd.grad(out.square().sum(), [x, *model.parameters()])
 
 
 @pytest.mark.parametrize("local", [False, True])
-def test_one_sum_in_each_pass(local, mesh, device):
-    whole, model = Mlp().to(device), parallel(Mlp(), mesh, use_local_output=local)
-    x = randn(3, 5, 6, device=device).requires_grad_()
-    expected = whole(x)
-    expected_grads = torch.autograd.grad(expected.square().sum(), [x, *whole.parameters()])
-    with collectives("all_reduce"):
-        out = model(x)
-    with collectives("all_reduce"):
+@pytest.mark.parametrize(
+    ("tokens", "exchanged"),
+    [((), [6]), ((0,), [0]), ((2, 2), [4 * 6]), ((3, 5), [6, 6 * 6])],
+    ids=["one token", "no token", "the output moves", "bias and weight move"],
+)
+def test_each_pass_exchanges_the_smaller_tensor(local, tokens, exchanged, mesh, device):
+    model = parallel(Mlp(), mesh, use_local_output=local)
+    x = randn(*tokens, 6, device=device).requires_grad_()
+    kinds = ["all_to_all"] * len(exchanged) + ["all_reduce"]
+    with collectives(*kinds) as forward:
+        out = model(x) + 0
+    with collectives(*kinds) as backward:
         grads = torch.autograd.grad(out.square().sum(), [x, *model.parameters()])
-    torch.testing.assert_close([out, grads[0]], [expected, expected_grads[0]])
-    assert_same(grads[1:], expected_grads[1:])
+    assert sorted(forward.sizes) == sorted(backward.sizes) == sorted([*exchanged, x.numel()])
+    expected = output_and_gradients(Mlp().to(device), x)
+    torch.testing.assert_close((out, grads[0]), expected[:2])
+    assert_same(grads[1:], expected[2:])
 
 
-def test_compiled(mesh, device):
-    x = randn(3, 5, 6, device=device)
-    model = parallel(Mlp(), mesh, use_local_output=False)
-    train(torch.compile(model, backend="aot_eager", fullgraph=True), x)
-    assert_same(list(model.parameters()), list(train(Mlp().to(device), x).parameters()))
+@pytest.mark.parametrize("ranks", [[2], [1, 3], [0, 1, 3]], ids=str)
+def test_meshes_of_other_sizes(ranks, device):
+    mesh = DeviceMesh(device.type, ranks)
+    if mesh.get_coordinate() is not None:
+        for tokens in (2, 9):
+            x = randn(tokens, 6, device=device).requires_grad_()
+            found = output_and_gradients(parallel(Mlp(), mesh), x)
+            expected = output_and_gradients(Mlp().to(device), x)
+            torch.testing.assert_close(found[:2], expected[:2])
+            assert_same(found[2:], expected[2:])
 
 
-def test_checkpoints_hold_the_halves_in_order(mesh, make_mesh, device, shared_tmp_path):
-    x = randn(3, 5, 6, device=device)
-    dcp.save(train(parallel(Mlp(), mesh), x).state_dict(), checkpoint_id=shared_tmp_path)
-    expected = train(Mlp().to(device), x)(x)
-    pairs = make_mesh((2, 2), ("dp", "tp"))["tp"]
-    for model in (Mlp(seed=1).to(device), parallel(Mlp(seed=1), pairs)):
-        state = model.state_dict()
-        dcp.load(state, checkpoint_id=shared_tmp_path)
-        model.load_state_dict(state)
-        torch.testing.assert_close(model(x), expected)
+@pytest.mark.parametrize("tokens", [4, 8])
+def test_the_output_is_a_true_dtensor_on_which_swiglu_sends_nothing(tokens, mesh, device):
+    whole = Mlp().to(device).gate_up
+    linear = parallel(Mlp(), mesh, input_layouts=Shard(0), use_local_output=False).gate_up
+    x = randn(tokens, 6, device=device).requires_grad_()
+    rows = spread(x, mesh, Shard(0), grad=True)
+    out = linear(rows.to_local())
+    with collectives():
+        ops.swiglu_packed(out)
+    assert_same(out, whole(x))
+    found = torch.autograd.grad(out.full_tensor().sin().sum(), [rows, *linear.parameters()])
+    assert_same(found, torch.autograd.grad(whole(x).sin().sum(), [x, *whole.parameters()]))
 
 
-@pytest.mark.parametrize("dim", [0, 1])
-def test_under_fsdp(dim, make_mesh, device):
-    mesh, x = make_mesh((2, 2), ("dp", "tp")), randn(3, 5, 6, device=device)
-    model = parallel(Mlp(bias=False), mesh["tp"])
+@pytest.mark.parametrize("local", [False, True])
+def test_compiled(local, mesh, device):
+    torch.compiler.reset()
+    whole, model = Mlp().to(device), parallel(Mlp(), mesh, use_local_output=local)
+    for each in (whole, torch.compile(model, backend="aot_eager", fullgraph=True)):
+        optimizer = adamw(each)
+        for tokens in [(15,), (4,), (5,)]:
+            step(each, optimizer, tokens)
+    assert_same(list(model.parameters()), list(whole.parameters()))
+
+
+@pytest.mark.parametrize(("dim", "bias"), [(0, True), (1, False)])
+def test_under_fsdp(dim, bias, make_mesh, device):
+    mesh = make_mesh((2, 2), ("dp", "tp"))
+    model = parallel(Mlp(bias=bias), mesh["tp"])
     fully_shard(model.gate_up, mesh=mesh["dp"], shard_placement_fn=lambda _: Shard(dim))
-    train(fully_shard(model, mesh=mesh["dp"]), x)
-    whole = train(Mlp(bias=False).to(device), x)
-    torch.testing.assert_close(model(x), whole(x))
-    if dim == 0:
-        with pytest.raises(RuntimeError, match=r"gate_up\.weight again.*Shard\(1\)"):
-            model.state_dict()
-    else:
-        assert_same(model.state_dict()["gate_up.weight"], whole.gate_up.weight)
+    trained(fully_shard(model, mesh=mesh["dp"]))
+    whole, _ = trained(Mlp(bias=bias).to(device))
+    assert_same(list(model.parameters()), list(whole.parameters()))
+
+
+def test_a_copy_uses_its_own_weights_in_whatever_placement(mesh, device):
+    model, other = copy.deepcopy(parallel(Mlp(), mesh)), Mlp(seed=1).to(device)
+    state = {name: spread(t, mesh, Replicate()) for name, t in other.gate_up.state_dict().items()}
+    model.gate_up.load_state_dict(state, assign=True)
+    other.down = Mlp().down.to(device)
+    x = randn(3, 6, device=device)
+    torch.testing.assert_close(model(x), other(x))
 
 
 def test_modules_that_do_not_fit(mesh):
