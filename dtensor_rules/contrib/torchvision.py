@@ -4,22 +4,35 @@ Boxes hold global batch indices, so the pooling ops split boxes or channels and 
 """
 
 import functools
+import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torchvision  # noqa: F401  (defines the ops)
 
-from dtensor_rules.sharding import ShardContext, register
+from dtensor_rules.sharding import ShardContext, register, wrap
 
 _ops = torch.ops.torchvision
 
 register(_ops.nms, "dets[_ _], scores[_] -> [_]")
 
-register(_ops.roi_align, "input[_ c _ _], rois[k _] -> [k c _ _]; linear input")
+if hasattr(_ops, "box_iou_rotated"):  # older releases lack it
+    register(_ops.box_iou_rotated, "boxes1[n _], boxes2[m _] -> [n m]")
+
+_ROI_ALIGN = "input[_ c _ _], rois[k _] -> [k c _ _]; linear input"
+register(_ops.roi_align, _ROI_ALIGN)
 register(
     "torchvision::_roi_align_backward",
     "grad[k c _ _], rois[k _] -> sum[_ c _ _]; linear grad; channels = size(c)",
+)
+
+# Under deterministic algorithms on a GPU, torchvision calls this Python function and not the op.
+# Its decorator would overwrite the name at the first call, so the function is compiled here.
+_module: Any = importlib.import_module("torchvision.ops.roi_align")
+_module._roi_align = wrap(
+    torch.compile(inspect.unwrap(_module._roi_align), dynamic=True), _ROI_ALIGN, mutates=()
 )
 
 register(_ops.roi_pool, "input[_ c _ _], rois[k _] -> [k c _ _], [k c _ _]")

@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 import torch
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tests.distributed.support import Traffic, assert_same, randn, spread
 
@@ -60,6 +60,44 @@ def test_pooling_splits_boxes_and_channels_but_not_the_batch(ops, mesh, name):
     assert not compare(pool, mesh, tensors, {"input": (R, Shard(1)), "boxes": (Shard(0), R)})
     assert not compare(pool, mesh, tensors, {"input": (Shard(1), Shard(1))})
     assert compare(pool, mesh, tensors, {"input": (Shard(0), R), "boxes": (Shard(0), R)})
+
+
+@pytest.fixture
+def deterministic_gpu(monkeypatch):
+    """torchvision asks the input whether it is on a GPU. Inductor would take a minute."""
+    monkeypatch.setattr(DTensor, "is_cuda", True, raising=False)
+    torch.use_deterministic_algorithms(True)
+    with torch.compiler.set_stance(force_backend="eager"):
+        yield
+    torch.use_deterministic_algorithms(False)
+
+
+def test_deterministic_roi_align(ops, mesh, deterministic_gpu, monkeypatch):
+    kernel = torch.ops.torchvision.roi_align
+
+    def pool(input, boxes):
+        if isinstance(input, DTensor):
+            return ops.roi_align(input, boxes, (2, 3), sampling_ratio=2)
+        return kernel(input, boxes, 1.0, 2, 3, 2, False)
+
+    monkeypatch.setattr(torch.ops.torchvision, "roi_align", None)  # the Python path must do it all
+    images = torch.tensor([3, 0, 2, 1, 3, 0, 2])[:, None]
+    tensors = {"input": randn(4, 12, 11, 13), "boxes": torch.cat([images, boxes(7)], 1)}
+    assert not compare(pool, mesh, tensors, {"input": (R, Shard(1)), "boxes": (Shard(0), R)})
+    assert compare(pool, mesh, tensors, {"input": (R, Shard(0)), "boxes": (Shard(0), R)})
+
+
+@pytest.mark.parametrize("fmt", ["cxcywhr", "xywhr", "xyxyxyxy"])
+def test_iou_of_rotated_boxes(ops, mesh, fmt):
+    first, second = (
+        ops.box_convert(torch.cat([boxes(n), randn(n, 1) * 40], 1).float(), "cxcywhr", fmt)
+        for n in (7, 5)
+    )
+    with Traffic() as traffic:
+        iou = ops.box_iou(spread(first, mesh, Shard(0), R), spread(second, mesh, R, Shard(0)), fmt)
+    assert not traffic.kinds
+    assert iou.placements == (Shard(0), Shard(1))
+    assert_same(iou, ops.box_iou(first, second, fmt))
 
 
 @pytest.mark.parametrize(
