@@ -39,7 +39,7 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 
 def rebind_in_replicas(module: nn.Module) -> None:
-    """Makes each attribute that is a `partial` of the module follow it into DataParallel's replicas.
+    """Makes attributes that are a `partial` of the module follow it into DataParallel's replicas.
 
     A replica starts as a shallow copy, so it would compute with the original's parameters.
     """

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import fsspec
+import fsspec  # type: ignore[import-untyped]
 import torch
 
 from common.job import UsageError, gather, on_every_rank
