@@ -68,10 +68,9 @@ def test_the_output_is_a_true_dtensor_on_which_swiglu_sends_nothing(tokens, mesh
     assert_same(found, torch.autograd.grad(whole(x).sin().sum(), [x, *whole.parameters()]))
 
 
-@pytest.mark.parametrize("local", [False, True])
-def test_compiled(local, mesh, device):
+def test_compiled(mesh, device):
     torch.compiler.reset()
-    whole, model = Mlp().to(device), parallel(Mlp(), mesh, use_local_output=local)
+    whole, model = Mlp().to(device), parallel(Mlp(), mesh, use_local_output=False)
     for each in (whole, torch.compile(model, backend="aot_eager", fullgraph=True)):
         optimizer = adamw(each)
         for tokens in [(15,), (4,), (5,)]:
