@@ -98,9 +98,6 @@ void note_absence(const Call& call, Problem& problem, int index) {
 void restrict_idling(const Call& call, Problem& problem, int index) {
   Factor& factor = problem.factors[index];
   std::string& reason = factor.filled_because;
-  if (std::ranges::any_of(problem.factors, &Factor::collective)) {
-    close(reason, "a collective function needs every rank");
-  }
   for (size_t i = 0; i < problem.results.size(); ++i) {
     const Combine combine = problem.results[i].pattern->combine;
     const bool term = (combine == Combine::kSum || combine == Combine::kMean) &&
@@ -118,8 +115,8 @@ void restrict_idling(const Call& call, Problem& problem, int index) {
                                : !problem.factors[first].whole_because.empty());
   };
   for (const Operand& operand : problem.operands) {
-    if (call.derives_gradients && operand.tensor->mutated()) {
-      close(reason, "only the kernel can give ", operand.tensor->label(), " its history");
+    if (call.derives_gradients && operand.tensor->mutated() && !operand.tensor->derives_gradient) {
+      close(reason, "only the kernel knows whether ", operand.tensor->label(), " gets a history");
     }
     if ((call.zipped || !problem.results.empty()) && operand.dim_of(index) &&
         std::ranges::any_of(operand.dims, stays_whole)) {

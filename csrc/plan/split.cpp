@@ -165,7 +165,11 @@ Obstacle obstacle_to(const Problem& problem, const Mesh& mesh, const Split& spli
 }  // namespace
 
 Obstacle find_obstacle(const Problem& problem, const Mesh& mesh, const Split& split, int factor) {
-  return obstacle_to(problem, mesh, split, factor, problem.factors[factor].filled_because.empty());
+  // What a collective function makes of stand-ins could reach other ranks.
+  const auto is_collective = [&](const Cut& cut) { return problem.factors[cut.dim].collective; };
+  return obstacle_to(problem, mesh, split, factor,
+                     problem.factors[factor].filled_because.empty() &&
+                         std::ranges::none_of(split.cuts, is_collective));
 }
 
 bool leaves_a_shard_empty(const Problem& problem, const Mesh& mesh, const Split& split,

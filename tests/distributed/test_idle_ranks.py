@@ -62,6 +62,27 @@ def test_a_step_on_few_rows_sends_nothing(mesh, way, form):
             kernel.calls.clear()
 
 
+def test_a_step_on_a_parameter_while_gradients_are_on(mesh):
+    p = torch.nn.Parameter(spread(randn(5, 3), mesh, Shard(0)))
+    step = dr.wrap(torch.no_grad()(sgd), "p[...], g[...] ->", mutates=["p"])
+    with collectives():
+        step(p, spread(randn(5, 3), mesh, Shard(0)), 0.5)
+    assert p.is_leaf
+    assert_same(p, randn(5, 3) / 2)
+
+
+def test_the_fused_ops_leave_few_rows_where_they_are(mesh):
+    def block(x, w):
+        return dr.ops.softmax(dr.ops.swiglu(dr.ops.rms_norm(x, w), x))
+
+    x, w = randn(5, 8).requires_grad_(), randn(8).requires_grad_()
+    dx, dw = spread(x, mesh, Shard(0), grad=True), spread(w, mesh, R, grad=True)
+    with collectives():
+        result = block(dx, dw)
+        found = torch.autograd.grad(result, (dx, dw), dx.detach())
+    assert_same([result, *found], [block(x, w), *torch.autograd.grad(block(x, w), (x, w), x)])
+
+
 def test_a_partial_gradient_is_scattered_to_the_ranks_with_rows(mesh):
     p, g = randn(5, 3), randn(5, 3, seed=1)
     dp = spread(p, mesh, Shard(0))
