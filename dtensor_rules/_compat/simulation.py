@@ -12,6 +12,7 @@ from torch._C._distributed_c10d import _register_process_group, _unregister_proc
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.placement_types import _MaskPartial
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map
 
@@ -32,6 +33,10 @@ REDUCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 
 # Takes a mesh dim, a tensor and what all the ranks must agree on. Returns the tensors of them all.
 Gather = Callable[[int, torch.Tensor, str], Sequence[torch.Tensor]]
+
+
+class CannotSimulate(NotImplementedError):
+    """A collective on a real process group, or of a kind that no rule's program uses."""
 
 
 class SimulatedMesh(DeviceMesh):
@@ -91,7 +96,7 @@ def communicate(
     name, tensor, *options, group = op._opname, *args
     known = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single")
     if group not in mesh.group_names or not (name in known or _is_all_to_all(op)):
-        raise NotImplementedError(f"simulated ranks cannot run {op.name()}")
+        raise CannotSimulate(f"simulated ranks cannot run {op.name()}")
     mesh_dim = mesh.group_names.index(group)
     call = f"{name}({', '.join(map(str, (tuple(tensor.shape), tensor.dtype, *options)))})"
     tensors = gather(mesh_dim, tensor, call)
@@ -142,10 +147,33 @@ def without_modes() -> contextlib.AbstractContextManager[Any]:
     return hidden
 
 
+def outside_modes() -> contextlib.AbstractContextManager[Any]:
+    """For plain tensors. Unlike `without_modes`, it sets nothing that threads share."""
+    outside: contextlib.AbstractContextManager[Any] = torch._C._DisableTorchDispatch()
+    return outside
+
+
 def unseen_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Without history, and without the cost of passing through a mode."""
-    with torch._C._DisableTorchDispatch():
+    with outside_modes():
         return tensor.detach().clone()
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+@contextlib.contextmanager
+def keeping_masks(tensor: torch.Tensor) -> Iterator[None]:
+    """The masked Partial of a vocabulary-parallel embedding forgets its mask once it is reduced."""
+    placements: Any = tensor.placements if isinstance(tensor, DTensor) else ()
+    masks = [it.mask_buffer for it in placements if isinstance(it, _MaskPartial)]
+    saved = [(mask, mask.data, mask.refcount) for mask in masks]
+    try:
+        yield
+    finally:
+        for mask, data, count in saved:
+            mask.data, mask.refcount = data, count
 
 
 def in_backward() -> bool:

@@ -1,3 +1,3 @@
 """Checks rules by experiment. Each folder uses only those before it in this order:
-oracle, simulator, infer, verify, job.
+child, oracle, simulator, infer, verify, job.
 """

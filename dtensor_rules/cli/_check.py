@@ -14,7 +14,7 @@ import torch
 from dtensor_rules._errors import LoadError, RuleViolation, ShardingError
 from dtensor_rules._schema import suggest
 from dtensor_rules.checking.infer._infer import inference
-from dtensor_rules.checking.oracle._sample import generator
+from dtensor_rules.checking.oracle._sample import MAX_ELEMENTS, generator, require_small
 from dtensor_rules.checking.simulator._target import target_of
 from dtensor_rules.checking.verify._verify import verify
 from dtensor_rules.cli import _loading
@@ -22,7 +22,6 @@ from dtensor_rules.cli._samples import TensorSample, as_tensors, parse_samples
 from dtensor_rules.sharding.internals import REQUIRED, Signature
 
 _EXAMPLE = "example: dtensor-rules {} mylib::rms_norm --import mylib x=10x6x16 weight=16: eps=1e-6"
-_MAX_ELEMENTS = 1 << 28
 # Takes the options, the op, args and kwargs. Returns what to print as text, and as JSON.
 _Check = Callable[
     [argparse.Namespace, Any, list[Any], dict[str, Any]], tuple[object, dict[str, Any]]
@@ -44,8 +43,6 @@ def _subject(text: str) -> Any:
 def _draw(label: str, sample: TensorSample) -> torch.Tensor:
     if sample.placements is not None:
         raise ShardingError(f"{label} has placements, but all are tried. Give just its shape.")
-    if math.prod(max(size, 1) for size in sample.shape) > _MAX_ELEMENTS:
-        raise ShardingError(f"{label} is too large. A dozen elements along each dim are enough.")
     source, dtype = generator("command line", label), sample.dtype
     inexact = dtype.is_floating_point or dtype.is_complex
     if sample.bounds is None and inexact:
@@ -57,6 +54,12 @@ def _draw(label: str, sample: TensorSample) -> torch.Tensor:
     if not inexact:
         return torch.randint(int(low), int(high) + 1, sample.shape, generator=source).to(dtype)
     return (low + (high - low) * torch.rand(sample.shape, generator=source)).to(dtype)
+
+
+def _elements(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(map(_elements, value))
+    return math.prod(max(size, 1) for size in value.shape) if isinstance(value, TensorSample) else 0
 
 
 def _made(label: str, value: Any, device: str) -> Any:
@@ -85,7 +88,7 @@ def _saved(path: str) -> dict[str, Any]:
 
 def _call(signature: Signature, options: argparse.Namespace) -> tuple[list[Any], dict[str, Any]]:
     given = (_saved(options.sample) if options.sample else {}) | parse_samples(options.arguments)
-    values = {}
+    values, elements = {}, 0
     for name, value in given.items():
         if (parameter := signature.find(name)) is None:
             raise ShardingError(
@@ -93,9 +96,10 @@ def _call(signature: Signature, options: argparse.Namespace) -> tuple[list[Any],
                 f"It takes {', '.join(signature.parameters)}."
             )
         is_tensor = parameter.kind in ("tensor", "tensors")
-        values[parameter.name] = _made(
-            name, as_tensors(value) if is_tensor else value, options.device
-        )
+        described = as_tensors(value) if is_tensor else value
+        elements += _elements(described)
+        require_small(signature.name, "arguments", elements, options.max_elements)
+        values[parameter.name] = _made(name, described, options.device)
     for name, parameter in signature.parameters.items():
         if name not in values and parameter.default is REQUIRED:
             form = {"tensor": "8x16", "tensors": "[8x16,4x16]"}.get(parameter.kind, "VALUE")
@@ -119,6 +123,7 @@ def _verify(
             gradients=options.gradients,
             fixed=options.fixed,
             rtol=options.rtol,
+            max_elements=options.max_elements,
         )
     return coverage, coverage.as_dict()
 
@@ -126,7 +131,7 @@ def _verify(
 def _infer(
     options: argparse.Namespace, op: Any, args: list[Any], kwargs: dict[str, Any]
 ) -> tuple[object, dict[str, Any]]:
-    found = inference(op, args, kwargs, options.fixed, options.rtol)
+    found = inference(op, args, kwargs, options.fixed, options.rtol, options.max_elements)
     return found, {"rule": str(found.rule), "line": found.line, "caveats": found.caveats}
 
 
@@ -173,6 +178,13 @@ def add_commands(commands: Any) -> None:
             "--fixed", action="append", default=[], metavar="NAME", help="never vary this tensor"
         )
         parser.add_argument("--rtol", type=float, help="in place of the dtypes' own tolerance")
+        parser.add_argument(
+            "--max-elements",
+            type=int,
+            default=MAX_ELEMENTS,
+            metavar="N",
+            help="refuse a sample with more (default: %(default)s)",
+        )
         parser.add_argument("--device", default="cpu", help="where the tensors lie (default: cpu)")
         parser.add_argument("--json", action="store_true", help="print JSON")
         _loading.add_arguments(parser)

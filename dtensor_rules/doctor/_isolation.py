@@ -35,30 +35,48 @@ class Outcome(Generic[T]):
         return self.death or (self.error and f"raised {self.error.strip().splitlines()[0]}")
 
 
-def _child(function: Callable[[], object], result: IO[bytes], output: IO[bytes]) -> NoReturn:
-    def work() -> None:
+def _child(work: Callable[[], None]) -> NoReturn:
+    def on_thread() -> None:
         # OpenMP's threads did not survive the fork.
         torch.set_num_threads(1)
-        try:
-            outcome = pickle.dumps((function(), ""))
-        except BaseException as error:
-            outcome = pickle.dumps((None, f"{type(error).__name__}: {error}"))
-        result.write(outcome)
-        result.flush()
+        work()
 
     try:
-        gc.disable()  # the parent's garbage is the parent's to finalise
-        faulthandler.disable()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        warnings.simplefilter("ignore")
-        for stream in (1, 2):
-            os.dup2(output.fileno(), stream)
+        gc.freeze()  # the parent's garbage is the parent's to finalise
+        crash_quietly()
         # A new thread has none of the caller's modes, and no OpenMP team to wait for.
-        thread = threading.Thread(target=work)
+        thread = threading.Thread(target=on_thread)
         thread.start()
         thread.join()
     finally:
         os._exit(0)
+
+
+def crash_quietly() -> None:
+    """No core dump, no traceback and no warnings from this process."""
+    faulthandler.disable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    warnings.simplefilter("ignore")
+
+
+def fork(work: Callable[[], None]) -> int:
+    """Starts a child that ends after `work`, and returns its id."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+        pid = os.fork()
+    if pid == 0:
+        _child(work)
+    return pid
+
+
+def reap(pid: int) -> str:
+    """Waits for a child, and says how it ended, as a predicate for "it ..."."""
+    code = 0
+    with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if code < 0:
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"ended the process with status {code}"
 
 
 def _wait(pid: int, alive: int, time_limit: float) -> str:
@@ -71,14 +89,19 @@ def _wait(pid: int, alive: int, time_limit: float) -> str:
     finally:
         if not ended:
             os.kill(pid, signal.SIGKILL)
-        code = 0
-        with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored
-            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    if not ended:
-        return f"did not finish in {time_limit:g} s"
-    if code < 0:
-        return f"was killed by {signal.Signals(-code).name}"
-    return f"ended the process with status {code}"
+        ending = reap(pid)
+    return ending if ended else f"did not finish in {time_limit:g} s"
+
+
+def _report(function: Callable[[], object], result: IO[bytes], output: IO[bytes]) -> None:
+    for stream in (1, 2):
+        os.dup2(output.fileno(), stream)
+    try:
+        outcome = pickle.dumps((function(), ""))
+    except BaseException as error:
+        outcome = pickle.dumps((None, f"{type(error).__name__}: {error}"))
+    result.write(outcome)
+    result.flush()
 
 
 def run_isolated(function: Callable[[], T]) -> Outcome[T]:
@@ -87,11 +110,7 @@ def run_isolated(function: Callable[[], T]) -> Outcome[T]:
         alive, held = os.pipe()
         try:
             try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-                    pid = os.fork()
-                if pid == 0:
-                    _child(function, result, output)
+                pid = fork(lambda: _report(function, result, output))
             finally:
                 os.close(held)
             ending = _wait(pid, alive, TIME_LIMIT)

@@ -13,16 +13,14 @@ from tests.checking.test_verify import rejects
 RANDOM = "x[m n] -> [m n]; random"
 
 
-def test_like_is_tried_with_its_operand_split_along_each_dim():
-    seen = set()
-
+def test_like_is_tried_with_its_operand_split_along_each_dim(capfd):
     def project(x, w):
-        seen.add((len(x), len(w)))
+        print((len(x), len(w)))
         return x @ w.t() @ w
 
     rule = "x[s _], w[f _] -> sum[s _]; keep w; like x"
     coverage = dr.verify(project, (randn(7, 3), randn(4, 3)), rule=rule)
-    assert coverage.gradients == ["x", "w"] and (7, 2) in seen
+    assert coverage.gradients == ["x", "w"] and "(7, 2)" in capfd.readouterr().out
     rejects(project, (randn(7, 3), randn(4, 3)), rule.replace("sum", "same"), r"write `sum\[s _\]`")
 
 

@@ -11,8 +11,10 @@ from tests.op_table import OPS, Sample
 
 
 def _reached(subject, args, kwargs=None):
-    coverage = dr.verify(subject, args, kwargs, gradients=subject != "torchvision::nms")
-    assert not [text for text in coverage.untested if "cannot run" in text]
+    differentiable = subject != "torchvision::nms"
+    coverage = dr.verify(subject, args, kwargs, gradients=differentiable)
+    assert bool(coverage.gradients) == differentiable
+    assert any(any(trial.choices) for trial in coverage.trials) == differentiable
     return {coverage.name, *coverage.backward_ops}
 
 

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from dtensor_rules._errors import RuleError, ShardingError
+from dtensor_rules.checking.child._experiments import ask_caller, experiment, has_autograd
 from dtensor_rules.checking.infer._draft import WHOLE, Dim, Draft
 from dtensor_rules.checking.infer._generalize import generalize
 from dtensor_rules.checking.infer._search import SPLITS_TRIED, FoundFactor, Search, lengths_of
@@ -16,7 +18,9 @@ from dtensor_rules.checking.oracle._variants import constant_labels, with_other_
 from dtensor_rules.checking.simulator import _gradients
 from dtensor_rules.checking.simulator._experiment import Failure
 from dtensor_rules.checking.simulator._harness import Harness
+from dtensor_rules.checking.simulator._request import ProvenValues
 from dtensor_rules.checking.simulator._trials import LINEAR
+from dtensor_rules.checking.simulator._zipped import dependence
 from dtensor_rules.sharding.internals import NOT_IN_LIST
 
 _MAX_LINEAR_GROUPS = 40
@@ -78,17 +82,44 @@ def _write(harness: Harness, factors: dict[str, FoundFactor], linear: Sequence[s
     )
 
 
-def _failure(harness: Harness) -> Failure | None:
-    """As verify looks for one. An op's gradients are left out: they follow other ops' rules."""
-    options = harness.options()
-    failure = harness.first_failure(options.all())
-    if (
-        failure is None
-        and harness.target.op is None
-        and (own := _gradients.harness_for(harness, ()))
-    ):
-        failure = own.first_failure(_gradients.trials_of(own))
-    return failure
+@dataclass(frozen=True)
+class GradientQuestion:
+    """Which trial do a rule's gradients fail? A child without autograd asks its caller.
+
+    The results have passed in the child, on these very values.
+    """
+
+    rule: str
+    values: ProvenValues
+
+    def answer(self, harness: Harness) -> tuple[int, str] | None:
+        """The trial's place among all that the rule allows, and what is wrong."""
+        harness = harness.with_rule(self.rule)
+        if (failure := _gradient_failure(harness)) is None:
+            return None
+        choices = [trial.choices[-1] for trial in harness.options().all()]
+        return choices.index(failure.trial.choices[-1]), failure.text
+
+
+def _gradient_failure(harness: Harness) -> Failure | None:
+    own = _gradients.harness_for(harness, ())
+    return None if own is None else own.first_failure(_gradients.trials_of(own))
+
+
+def _failure(harness: Harness, asks: bool) -> Failure | None:
+    """As verify looks for one. An op's gradients are left out: they follow other ops' rules.
+
+    `asks` says that the caller has this sample, and answers a GradientQuestion.
+    """
+    trials = harness.options().all()
+    failure = harness.first_failure(trials)
+    if failure is not None or harness.target.op is not None:
+        return failure
+    if has_autograd():
+        return _gradient_failure(harness)
+    question = GradientQuestion(str(harness.target.rule), ProvenValues.of(harness))
+    found = asks and experiment(question.rule, lambda: ask_caller(question), keep=True)
+    return Failure(trials[found[0]], harness.given, found[1]) if found else None
 
 
 def _may_be_partial(harness: Harness) -> list[str]:
@@ -116,14 +147,14 @@ def _linear_groups(harness: Harness, draft: Draft) -> list[str]:
     return [c for c in clauses if harness.with_rule(draft.with_clause(c)).passes(c)]
 
 
-def _for_one_problem(harness: Harness, budget: int) -> tuple[Draft, Failure | None]:
+def _for_one_problem(harness: Harness, budget: int, asks: bool) -> tuple[Draft, Failure | None]:
     found = Search(harness, budget).factors()
     barred: set[str] = set()
     while True:
         factors = dict(zip(_names(), found, strict=False))
         linear = [c for c in _linear_groups(harness, _write(harness, factors)) if c not in barred]
         draft = _write(harness, factors, linear)
-        failure = _failure(harness.with_rule(draft))
+        failure = _failure(harness.with_rule(draft), asks)
         if failure is None:
             return generalize(harness, draft), None
         choice = failure.trial.choices[-1]
@@ -150,20 +181,27 @@ def _one_element(sample: Sample) -> Sample | None:
     return Sample(sample.signature, list(map(cut, sample.args)), kwargs)
 
 
-def _zipped(harness: Harness, budget: int) -> Draft | None:
+def _zipped(harness: Harness, budget: int, asks: bool) -> Draft | None:
     sample = _one_element(harness.sample)
-    if sample is None or (single := harness.with_sample(sample)) is None:
+    if sample is None or dependence(harness.references):
         return None
-    draft = _for_one_problem(single, budget)[0].with_clause("zip")
+    if (single := harness.with_sample(sample)) is None:
+        return None
+    draft = _for_one_problem(single, budget, False)[0].with_clause("zip")
     zipped = harness.with_rule(draft)
     try:
-        return draft if zipped.options().singles() and _failure(zipped) is None else None
+        return draft if zipped.options().singles() and _failure(zipped, asks) is None else None
     except (RuleError, ShardingError):
         return None
 
 
-def discover(harness: Harness, budget: int = SPLITS_TRIED) -> tuple[Draft, Failure | None]:
-    """There is a failure only if the op is wrong even with everything replicated."""
+def discover(
+    harness: Harness, budget: int = SPLITS_TRIED, asks: bool = False
+) -> tuple[Draft, Failure | None]:
+    """There is a failure only if the op is wrong even with everything replicated.
+
+    It calls the kernel with shapes that do not fit each other, so only a child process may call it.
+    """
     harness = harness.with_references(with_other_indices(harness.references, harness.fixed))
-    zipped = _zipped(harness, budget)
-    return (zipped, None) if zipped else _for_one_problem(harness, budget)
+    zipped = _zipped(harness, budget, asks)
+    return (zipped, None) if zipped else _for_one_problem(harness, budget, asks)

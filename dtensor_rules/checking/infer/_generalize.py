@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 from dtensor_rules.checking.infer._draft import ELLIPSIS, Dim, Dims, Draft, factors_in
-from dtensor_rules.checking.infer._search import DIM_NAME
 from dtensor_rules.checking.oracle._sample import Sample
 from dtensor_rules.checking.simulator._harness import Harness
 from dtensor_rules.sharding.internals import Parameter
@@ -98,6 +97,10 @@ def _at_argument(harness: Harness, draft: Draft, parameter: Parameter, value: in
 
     first, *others = (moved(to) for to in range(-len(lead), len(lead)) if to % len(lead) != at)
     deeper = _with_leading_dim(moved(at), wider.operands).with_value(parameter, at + 1)
+    # An argument that names a dim makes the rule for the sample's dim wrong for another.
+    elsewhere = harness.with_rule(draft).with_sample(first)
+    if elsewhere is None or elsewhere.passes():
+        return None
     return wider if _holds(harness, wider, first, [*others[-1:], deeper]) else None
 
 
@@ -151,8 +154,9 @@ def _leading_dims(harness: Harness, draft: Draft, run: Dims) -> Draft | None:
 def generalize(harness: Harness, draft: Draft) -> Draft:
     for factor in sorted(factors_in(draft.dims)):
         draft = _any_block(harness, draft, factor)
+    named = {mention.name for mention in draft.mentions}
     for parameter, value in harness.sample.integers():
-        if DIM_NAME.fullmatch(parameter.name) and (
+        if parameter.name not in named and (
             wider := _at_argument(harness, draft, parameter, value)
         ):
             return wider

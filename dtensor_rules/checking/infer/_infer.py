@@ -1,5 +1,6 @@
 """Finds a rule by experiment."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -8,10 +9,15 @@ from typing import Any
 
 import torch
 
-from dtensor_rules.checking.infer._discovery import discover
+from dtensor_rules._errors import ShardingError
+from dtensor_rules.checking.child._children import NoChild
+from dtensor_rules.checking.child._experiments import history
+from dtensor_rules.checking.child._supervisor import progress
+from dtensor_rules.checking.infer._discovery import GradientQuestion, discover
 from dtensor_rules.checking.infer._draft import WHOLE, Draft
-from dtensor_rules.checking.oracle._sample import take_sample
-from dtensor_rules.checking.simulator._harness import Harness, open_harness
+from dtensor_rules.checking.oracle._sample import MAX_ELEMENTS
+from dtensor_rules.checking.simulator._harness import Harness
+from dtensor_rules.checking.simulator._request import Request
 from dtensor_rules.checking.simulator._target import Target, target_of
 from dtensor_rules.checking.simulator._violation import violation
 from dtensor_rules.sharding.internals import Kwargs, Return, Rule, require_random_clause
@@ -69,6 +75,8 @@ def _caveats(harness: Harness, draft: Draft) -> list[str]:
         caveats.append(f"mean is wrong if the op ignores some values of {names}, such as padding.")
     if blocks := dict.fromkeys(str(dim) for dim in draft.dims if dim.block_factor):
         caveats.append(f"The block sizes in {', '.join(blocks)} may hold for this sample alone.")
+    if crashes := len(history().crashes):
+        caveats.append(f"{crashes} trial calls crashed or hung: the kernel trusts its arguments.")
     return caveats
 
 
@@ -91,20 +99,43 @@ def _with_declared_writes(harness: Harness) -> Harness:
     return replace(harness, target=replace(harness.target, mutates=written))
 
 
-def inference(
-    op: Any, args: Any, kwargs: Kwargs | None, fixed: str | Iterable[str], rtol: float | None
-) -> Inference:
-    target = target_of(op)
-    if target.op is not None:
-        require_random_clause(target.op, target.signature, None)
-    sample = take_sample(target.signature, args, kwargs)
-    with open_harness(target, sample, fixed, rtol) as harness:
+def _search(request: Request) -> Inference:
+    target = target_of(request.subject)
+    with request.harness(target, request.sample(target)) as harness:
         harness = _with_declared_writes(_with_separate_results(harness))
-        draft, failure = discover(harness)
+        draft, failure = discover(harness, asks=True)
         if failure is not None:
             raise violation(harness.with_rule(draft), failure)
     rule = Rule(str(draft))
     return Inference(rule, _line(harness.target, rule), _caveats(harness, draft))
+
+
+def inference(
+    op: Any,
+    args: Any,
+    kwargs: Kwargs | None,
+    fixed: str | Iterable[str],
+    rtol: float | None,
+    max_elements: int,
+) -> Inference:
+    target = target_of(op)
+    if target.op is not None:
+        require_random_clause(target.op, target.signature, None)
+    request = Request(op, args, kwargs, fixed, rtol, max_elements)
+
+    def answer(question: GradientQuestion) -> object:
+        with request.harness(target, request.sample(target), proven=question.values) as harness:
+            return question.answer(_with_declared_writes(_with_separate_results(harness)))
+
+    try:
+        with progress(f"infer {target.name}"):
+            return request.in_child(target, functools.partial(_search, request), answer)
+    except NoChild as why:
+        raise ShardingError(
+            f"{target.name}: infer makes calls that may crash, so it needs a process of its own. "
+            f"A fork cannot run this call, nor can a new interpreter: {why}. Define the kernel in "
+            "a module that can be imported, or pass CPU tensors."
+        ) from None
 
 
 def infer(
@@ -115,13 +146,14 @@ def infer(
     fixed: str | Iterable[str] = (),
     rtol: float | None = None,
     quiet: bool = False,
+    max_elements: int = MAX_ELEMENTS,
 ) -> Rule:
     """The most permissive rule that experiments on these plain tensors support.
 
     ``op`` is an op or any function. Unless ``quiet``, a line to paste is printed, under the limits
-    of what was tried. ``fixed`` and ``rtol`` are as in ``verify``.
+    of what was tried. The kernel runs in a child process. The other options are as in ``verify``.
     """
-    found = inference(op, args, kwargs, fixed, rtol)
+    found = inference(op, args, kwargs, fixed, rtol, max_elements)
     if not quiet:
         print(found)
     return found.rule

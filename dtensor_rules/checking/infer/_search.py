@@ -3,7 +3,6 @@
 import heapq
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,8 +25,6 @@ from dtensor_rules.sharding.internals import Parameter
 # For each dim. A count, so that the rule found does not depend on the machine's speed.
 SPLITS_TRIED = 250
 _PIECES = {1: 0, 2: 2, 3: 2, 4: 3}  # how unlikely each is
-_OFFSET_NAME = re.compile("start|off|pos|base|first|begin|shift|diag", re.IGNORECASE)
-DIM_NAME = re.compile(r"(?:.*_)?(?:dim|axis)\d?", re.IGNORECASE)
 
 # An alternative, with how unlikely it is.
 Weighted = tuple[float, Any]
@@ -54,14 +51,9 @@ def lengths_of(sample: Sample) -> dict[str, list[int | None]]:
 
 
 def offset_arguments(sample: Sample) -> list[Parameter]:
-    """Adding to an argument that is a length would send a raw kernel out of bounds."""
+    """Any int may be one. Those that equal a length come last, as they are more likely that."""
     lengths = {size for t in sample.tensors for size in (*t.shape, t.numel())}
-    return [
-        parameter
-        for parameter, value in sample.integers()
-        if _OFFSET_NAME.search(parameter.name)
-        or not (value in lengths or DIM_NAME.fullmatch(parameter.name))
-    ]
+    return [p for p, _ in sorted(sample.integers(), key=lambda pair: pair[1] in lengths)]
 
 
 def _likeliest_first(axes: Sequence[Sequence[Weighted]]) -> Iterator[Weighted]:
@@ -144,15 +136,12 @@ class Search:
         ]
         return [*found, (1 if found else 0, None)]
 
-    def _sizes(self, name: str, length: int) -> list[tuple[Parameter, int]]:
+    def _sizes(self, length: int) -> list[tuple[Parameter, int]]:
         """The int arguments that may count the groups in a dim."""
         return [
             (parameter, value)
             for parameter, value in self._sample.integers()
-            if value > 1
-            and length % value == 0
-            and parameter.name not in self._used
-            and not (DIM_NAME.fullmatch(parameter.name) and value < len(self._lengths[name]))
+            if value > 1 and length % value == 0 and parameter.name not in self._used
         ]
 
     def _splits(self, name: str, dim: int, length: int) -> Iterator[Candidate]:
@@ -164,7 +153,7 @@ class Search:
             integers = [
                 # A kernel that is told the global length may write beyond a part, so this is first.
                 [(0, parameter), (0.5, None)] if value == unit else [(0, None), (1, parameter)]
-                for parameter, value in self._sizes(name, unit)
+                for parameter, value in self._sizes(unit)
             ]
             partners = [self._partners(other, length, pieces, from_right) for other in others]
             for weight, picks in _likeliest_first([*partners, *integers]):
@@ -181,7 +170,7 @@ class Search:
         streams = [with_pieces(p) for p in _PIECES if length % p == 0 and length > p]
         streams += [
             in_groups(parameter, value)
-            for parameter, value in self._sizes(name, length)
+            for parameter, value in self._sizes(length)
             if others and value < length
         ]
         return (split for _, split in heapq.merge(*streams, key=lambda pair: pair[0]))

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from dtensor_rules.checking.child._experiments import Crashed, experiment
 from dtensor_rules.checking.oracle._comparison import Found
 from dtensor_rules.checking.oracle._reference import AFTERWARDS, Outcome, Reference, perform
 from dtensor_rules.checking.oracle._sample import Sample, copy_with_room, is_inexact, wide
+from dtensor_rules.checking.oracle._state import STATE
 from dtensor_rules.checking.simulator import _placing
 from dtensor_rules.sharding.internals import Parameter, Signature
 
@@ -72,7 +74,7 @@ def _run_part(reference: Reference, split: Candidate, size: int, start: int, end
     if split.offset is not None:
         base = Signature.value(split.offset, sample.args, sample.kwargs)
         sample = sample.with_value(split.offset, base + start)
-    return perform(reference.call, sample, tensors, hold=lambda value: value)
+    return perform(reference.call, sample, tensors, hold=lambda value: value, state=reference.state)
 
 
 def _candidates(
@@ -118,8 +120,21 @@ def try_split(
 ) -> dict[str, list[Combination]] | None:
     """For each result and argument, the ways that give what one process gives.
 
-    None if the op rejects the parts, or if their results have shapes that fit in no way.
+    None if the op rejects the parts or crashes on them, or if the results' shapes fit in no way.
     """
+    ints = tuple(it.name for it in split.sizes), split.offset and split.offset.name
+    key = reference.key, split.dims, ints, split.once, size, tuple(inner_bounds)
+    try:
+        return experiment(
+            key, lambda: _ways(reference, split, size, inner_bounds), keep=True, guess=True
+        )
+    except Crashed:
+        return None
+
+
+def _ways(
+    reference: Reference, split: Candidate, size: int, inner_bounds: Sequence[int]
+) -> dict[str, list[Combination]] | None:
     bounds = list(itertools.pairwise(sorted({0, *inner_bounds, size})))
     shares = [end - start for start, end in bounds]
     try:
@@ -140,6 +155,8 @@ def try_split(
             del ways[label]
         else:  # it goes back to where it came from
             ways[label] = [way for way in ways[label] if way == dims.get(name)]
+    for label in (label for label in ways if label.startswith(STATE)):
+        ways[label] = [way for way in ways[label] if way == "same"]
     if not all(ways.values()):
         return None
 

@@ -15,8 +15,9 @@ class SomeRaised(Exception):
     """Raised on all ranks. Its cause is this rank's own error, if it had one."""
 
 
-def agree(values: Sequence[int], mesh: _C.LocalMesh, device: torch.device) -> list[int]:
+def agree(values: Sequence[int], mesh: _C.LocalMesh) -> list[int]:
     """The largest of each over the mesh."""
+    device = mesh.device_mesh.device_type  # NCCL takes no CPU tensor
     largest = torch.tensor(values, dtype=torch.int64, device=device)
     for mesh_dim in range(len(mesh.shape)):
         largest = _C.Peers(mesh).all_reduce(largest, _C.Pending.max, mesh_dim)
@@ -24,20 +25,20 @@ def agree(values: Sequence[int], mesh: _C.LocalMesh, device: torch.device) -> li
     return agreed
 
 
-def spread(text: str, mesh: _C.LocalMesh, device: torch.device) -> str:
+def spread(text: str, mesh: _C.LocalMesh) -> str:
     """The text of the last rank that has one, if any has."""
     number = 0
     for size, index in zip(mesh.shape, mesh.coordinate, strict=True):
         number = number * size + index
     data = list(text.encode(errors="replace"))
-    speaker, length = agree([number if data else -1, len(data)], mesh, device)
+    speaker, length = agree([number if data else -1, len(data)], mesh)
     if not length:
         return ""
     mine = data if number == speaker else []
-    return bytes(agree(mine + [0] * (length - len(mine)), mesh, device)).rstrip(b"\0").decode()
+    return bytes(agree(mine + [0] * (length - len(mine)), mesh)).rstrip(b"\0").decode()
 
 
-def together(planned: PlannedCall, device: torch.device, call: Callable[[], Any]) -> Any:
+def together(planned: PlannedCall, call: Callable[[], Any]) -> Any:
     """Makes the planned call. If it raises on some ranks, the others raise too.
 
     Where the others may wait in a collective of the call, a rank cannot tell them: it raises alone.
@@ -50,8 +51,8 @@ def together(planned: PlannedCall, device: torch.device, call: Callable[[], Any]
     except Exception as caught:
         error, text = caught, f"rank {dist.get_rank()} raised {type(caught).__name__}: {caught}"
     with simulation.without_modes():
-        failed, spared = agree([error is not None, error is None], planned.mesh, device)
-        text = spread(text, planned.mesh, device) if failed else ""
+        failed, spared = agree([error is not None, error is None], planned.mesh)
+        text = spread(text, planned.mesh) if failed else ""
     if not failed:
         return results
     # Our errors name their own cure, and activation checkpointing ends a rerun with one of its own.

@@ -13,11 +13,13 @@ from dtensor_rules._compat import simulation
 from dtensor_rules._compat.dtensor import shard_of
 from dtensor_rules._errors import RuleViolation, ShardingError
 from dtensor_rules.checking.job._agreement import SomeRaised, agree, spread, together
+from dtensor_rules.checking.job._unequal import differing, unequal_arguments
 from dtensor_rules.checking.job._wholes import copy_of, whole_argument, whole_result
 from dtensor_rules.checking.oracle._idleness import NOT_ZERO, with_nonzero_scalar
 from dtensor_rules.checking.oracle._randomness import leaving_no_trace, require_repeatable
-from dtensor_rules.checking.oracle._reference import AFTERWARDS, Reference, label_results
+from dtensor_rules.checking.oracle._reference import AFTERWARDS, Outcome, Reference, label_results
 from dtensor_rules.checking.oracle._sample import Sample, is_inexact, wide
+from dtensor_rules.checking.oracle._state import STATE, State
 from dtensor_rules.checking.simulator._violation import placed, worded
 from dtensor_rules.sharding.internals import Args, Callee, Kwargs, Parameter, PlannedCall
 
@@ -58,14 +60,16 @@ def _gathered(given: Sample) -> Sample:
         return given.with_tensors(list(map(whole_argument, given.tensors)))
 
 
-def _unsharded(callee: Callee, planned: PlannedCall, sample: Sample) -> Reference | str:
+def _unsharded(
+    callee: Callee, planned: PlannedCall, sample: Sample, state: State
+) -> Reference | str:
     """What one process gives or, if any rank fails to compute that, why."""
     with simulation.without_modes(), leaving_no_trace(sample.device):
         try:
-            made: Reference | str = Reference(callee.kernel, sample)
+            made: Reference | str = Reference(callee.kernel, sample, state=state)
         except Exception as error:  # such as running out of memory
             made = f"the unsharded call raised {type(error).__name__}: {error}"
-        return spread(made if isinstance(made, str) else "", planned.mesh, sample.device) or made
+        return spread(made if isinstance(made, str) else "", planned.mesh) or made
 
 
 def _violation(
@@ -94,11 +98,12 @@ def _advice(reference: Reference) -> str:
 
 
 def _compare(
-    planned: PlannedCall, given: Sample, results: Any, reference: Reference, note: str
+    planned: PlannedCall, given: Sample, values: Outcome, reference: Reference, note: str
 ) -> None:
-    values = label_results(results)
+    """`values` are the sharded call's results, and the state that it has changed."""
     arguments = zip(given.names, given.labels, given.tensors, strict=True)
-    values.update((k + AFTERWARDS, t) for name, k, t in arguments if name not in given.scratch)
+    values = values | {k + AFTERWARDS: t for name, k, t in arguments if name not in given.scratch}
+    values |= {k: None for k in reference.outcome if k.startswith(STATE) and k not in values}
     partial = _pending(planned) != {_C.Pending.none}
     with simulation.without_modes(), leaving_no_trace(given.device):
         found = {label: whole_result(value) for label, value in values.items()}
@@ -108,12 +113,22 @@ def _compare(
             text = next(filter(None, texts), "")
         except Exception as error:  # such as running out of memory
             trouble = f"comparing raised {type(error).__name__}: {error}"
-        text, trouble = (spread(it, planned.mesh, given.device) for it in (text, trouble))
+        text, trouble = (spread(it, planned.mesh) for it in (text, trouble))
+        cause = unequal_arguments(given, reference.sample, planned.mesh)
+        # Each rank has compared with a call on its own arguments, so replicas may still differ.
+        if cause and not text and (labels := differing(reference.products(), planned.mesh)):
+            text = f"{labels[0]} differs among the ranks"
     if text:
         verb = "differs from the unsharded call"
-        raise _violation(planned, reference.sample, verb, note + text, _advice(reference))
+        raise _violation(planned, reference.sample, verb, note + text, cause or _advice(reference))
     if trouble:
         _skip(planned, trouble)
+
+
+def _values(results: Any, before: State) -> Outcome:
+    with simulation.without_modes():
+        changes = {label: tensor.detach().clone() for label, tensor in before.changes().items()}
+    return label_results(results) | changes
 
 
 def _zeros(
@@ -136,7 +151,7 @@ def _zeros(
         ]
         scalar = with_nonzero_scalar(reference)
         place = parameters.index(scalar[0]) if scalar else -1
-        place, *agreed = agree([place, *flags], planned.mesh, sample.device)
+        place, *agreed = agree([place, *flags], planned.mesh)
     return [i for i, flag in enumerate(agreed) if flag], [parameters[place]] if place >= 0 else []
 
 
@@ -155,36 +170,44 @@ def _check_without_zeros(
         copies = given.with_tensors(list(map(copy_of, given.tensors)))
         for i in tensors:
             shard_of(copies.tensors[i]).fill_(NOT_ZERO)
-        other = _unsharded(callee, planned, _gathered(copies))
+        other = _unsharded(callee, planned, _gathered(copies), reference.state)
         if isinstance(other, str):  # the op needs its zeros
             return
         call = functools.partial(callee.execute, planned, copies.args, copies.kwargs)
+        reference.state.restore()
         try:
-            results = together(planned, given.device, call)
+            results = together(planned, call)
         except SomeRaised as raised:
             raise _violation(
                 planned, other.sample, "fails", f"{note}{raised}"
             ) from raised.__cause__
-        _compare(planned, copies, results, other, note)
+        _compare(planned, copies, _values(results, reference.state), other, note)
 
 
 def _check(callee: Callee, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
     given = Sample(callee.signature, args, kwargs, scratch=planned.rule.named("scratch"))
     sample = _gathered(given)
     call = functools.partial(callee.execute, planned, args, kwargs)
+    before = State(callee.kernel)
     try:
-        results = together(planned, given.device, call)
+        results = together(planned, call)
     except SomeRaised as raised:
-        if isinstance(_unsharded(callee, planned, sample), Reference):
-            raise _violation(planned, sample, "fails", str(raised)) from raised.__cause__
+        with before.now().kept():
+            fails_alike = isinstance(_unsharded(callee, planned, sample, before), str)
+        if not fails_alike:
+            with simulation.without_modes():
+                cause = unequal_arguments(given, sample, planned.mesh) or _ADVICE
+            raise _violation(planned, sample, "fails", str(raised), cause) from raised.__cause__
         raise raised.__cause__ or ShardingError(f"{planned.name}: {raised}") from None
     if _fits(planned, (*given.tensors, *label_results(results).values())):
-        reference = _unsharded(callee, planned, sample)
-        if isinstance(reference, str):
-            _skip(planned, reference)
-        else:
-            _compare(planned, given, results, reference, "")
-            _check_without_zeros(callee, planned, given, reference)
+        values = _values(results, before)
+        with before.now().kept():
+            reference = _unsharded(callee, planned, sample, before)
+            if isinstance(reference, str):
+                _skip(planned, reference)
+            else:
+                _compare(planned, given, values, reference, "")
+                _check_without_zeros(callee, planned, given, reference)
     return results
 
 

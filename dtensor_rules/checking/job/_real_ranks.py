@@ -15,10 +15,11 @@ from dtensor_rules import _C
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.checking.job._agreement import SomeRaised, together
 from dtensor_rules.checking.job._wholes import copy_of, whole_argument
-from dtensor_rules.checking.oracle._randomness import leaving_no_trace
+from dtensor_rules.checking.oracle._randomness import leaving_no_trace, require_repeatable
 from dtensor_rules.checking.oracle._reference import Outcome, Reference, perform
 from dtensor_rules.checking.oracle._sample import Sample, as_arguments, take_sample
-from dtensor_rules.checking.oracle._variants import references_for
+from dtensor_rules.checking.oracle._state import State
+from dtensor_rules.checking.oracle._variants import first_reference, require_options
 from dtensor_rules.checking.simulator import _placing
 from dtensor_rules.checking.simulator._experiment import TrialShards, judge, placed_upstream
 from dtensor_rules.checking.simulator._target import Target, ruled_target, target_of
@@ -53,7 +54,9 @@ def _as_given(given: Sample, reference: Reference, mesh: DeviceMesh) -> tuple[Tr
     def run(call: Callable[..., Any]) -> Outcome:
         tensors = list(map(copy_of, given.tensors))
         wanted, mutated = reference.wanted, reference.mutated
-        return perform(call, given, tensors, wanted, mutated, _placing.hold, placed_upstream)
+        return perform(
+            call, given, tensors, wanted, mutated, _placing.hold, placed_upstream, reference.state
+        )
 
     layouts = tuple(
         _C.distribution(t).layout if isinstance(t, DTensor) else REPLICATED for t in given.tensors
@@ -73,7 +76,7 @@ def _all_allowed(
         )
 
 
-def _on_all_ranks(op: Any, target: Target, device: torch.device) -> Callable[..., Any]:
+def _on_all_ranks(op: Any, target: Target) -> Callable[..., Any]:
     """The call. Only where it has a rule is it known whether ranks can share an error."""
     call: Callable[..., Any] = op if callee_of_wrapped(op) else target.call
     if target.rule is None:
@@ -82,13 +85,15 @@ def _on_all_ranks(op: Any, target: Target, device: torch.device) -> Callable[...
 
     def run(*args: Any, **kwargs: Any) -> Any:
         planned = callee.plan(args, kwargs)
-        return together(planned, device, functools.partial(call, *args, **kwargs))
+        return together(planned, functools.partial(call, *args, **kwargs))
 
     return run
 
 
-def _problem(trial: Trial, reference: Reference, outcome: Outcome, mesh: DeviceMesh) -> str | None:
-    failure = judge(trial, reference, _from_all(_on_host(outcome), mesh))
+def _problem(
+    target: Target, trial: Trial, reference: Reference, outcome: Outcome, mesh: DeviceMesh
+) -> str | None:
+    failure = judge(trial, reference, _from_all(_on_host(outcome), mesh), target.op is not None)
     return next(filter(None, _from_all(failure and failure.text, mesh)), None)
 
 
@@ -98,7 +103,10 @@ def _default_mesh(sample: Sample) -> DeviceMesh:
             f"{sample.signature.name}: there is no process group. Mark the test with "
             "pytest.mark.distributed, or use dtensor_rules.verify, which needs none."
         )
-    return init_device_mesh(sample.device.type, (dist.get_world_size(),))
+    # NCCL alone takes no CPU tensor.
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    kind = sample.device.type if sample.device.type in served else served[0]
+    return init_device_mesh(kind, (dist.get_world_size(),))
 
 
 def assert_matches_one_process(
@@ -126,7 +134,9 @@ def assert_matches_one_process(
     if not local_mesh(mesh).inside:
         return
     wanted = [i for i, tensor in enumerate(given.tensors) if tensor.requires_grad]
-    with leaving_no_trace(given.device):
+    require_options(given, (), rtol)
+    device = torch.empty(0, device=mesh.device_type).device
+    with leaving_no_trace(device), State(target.call).kept() as state:
         if meshes:
             wholes = list(map(whole_argument, given.tensors))
         else:
@@ -135,15 +145,16 @@ def assert_matches_one_process(
         if target.rule is not None:
             given.scratch = target.model.source.for_call(given.args, given.kwargs).named("scratch")
         sample = given.with_tensors(wholes)
-        (reference,) = references_for(target.call, sample, sample.names, rtol)
+        reference = first_reference(target.call, sample, rtol, state)
+        require_repeatable(reference)
         reference = reference.with_gradients(wanted) if wanted else reference
         runs = (
             [_as_given(given, reference, mesh)] if meshes else _all_allowed(target, reference, mesh)
         )
-        call = _on_all_ranks(op, target, sample.device)
+        call = _on_all_ranks(op, target)
         for trial, run in runs:
             try:
-                text, cause = _problem(trial, reference, run(call), mesh), None
+                text, cause = _problem(target, trial, reference, run(call), mesh), None
             except SomeRaised as raised:
                 text, cause = str(raised), raised.__cause__
             if text:

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from dtensor_rules import _C
 from dtensor_rules._compat import dtensor
 from dtensor_rules._compat.dtensor import shard_of
+from dtensor_rules._compat.simulation import keeping_masks
 from dtensor_rules.checking.oracle._comparison import Found
 from dtensor_rules.checking.oracle._sample import is_inexact
 
@@ -24,7 +25,8 @@ def _whole(tensor: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
     """A copy of what `tensor` would be if this rank's part of it were `shard`."""
     if not isinstance(tensor, DTensor):
         return shard.detach().clone()
-    return _C.gather(shard.detach().clone(), tensor.shape, _C.distribution(tensor))
+    with keeping_masks(tensor):
+        return _C.gather(shard.detach().clone(), tensor.shape, _C.distribution(tensor))
 
 
 def whole_argument(tensor: torch.Tensor) -> torch.Tensor:

@@ -80,16 +80,19 @@ def describe(value: Any) -> str:
 
 
 class Judge:
-    """For the results of a call with these inputs."""
+    """For the results of a call with these inputs. `at_least` is for a kernel that rounds them."""
 
-    def __init__(self, inputs: Iterable[torch.Tensor], rtol: float | None = None) -> None:
+    def __init__(
+        self, inputs: Iterable[torch.Tensor], rtol: float | None = None, at_least: float = 0.0
+    ) -> None:
         self._inputs = [t for t in inputs if is_inexact(t) and t.element_size() > 1 and t.numel()]
-        self._rtol = rtol
+        self._rtol, self._at_least = rtol, at_least
 
     def rtol(self, expected: torch.Tensor) -> float:
         if self._rtol is not None:
             return self._rtol
-        return max([self._own_rtol(expected), *(_tolerance_of(t.dtype) for t in self._inputs)])
+        of_inputs = (_tolerance_of(tensor.dtype) for tensor in self._inputs)
+        return max(self._at_least, self._own_rtol(expected), *of_inputs)
 
     def _own_rtol(self, expected: torch.Tensor) -> float:
         dtypes = [expected.dtype]

@@ -1,7 +1,5 @@
 """Finds calls that do nothing, such as a step at a learning rate of 0. Any rule passes those."""
 
-import re
-
 import torch
 
 from dtensor_rules.checking.oracle._randomness import require_repeatable
@@ -10,8 +8,6 @@ from dtensor_rules.checking.oracle._sample import same_values, wide
 from dtensor_rules.sharding.internals import Parameter
 
 NOT_ZERO = 0.5  # still 0 if a kernel reads it as an index
-# Such an argument at 0 is how a caller keeps an op from being random.
-_DROPOUT = re.compile(r"drop|prob|^p$", re.IGNORECASE)
 
 
 def idle_labels(reference: Reference) -> set[str]:
@@ -29,9 +25,12 @@ def idle_labels(reference: Reference) -> set[str]:
 
 
 def with_nonzero_scalar(given: Reference) -> tuple[Parameter, Reference] | None:
-    """The first argument that leaves something idle by being 0.0, and the call without that."""
+    """The first argument that leaves something idle by being 0.0, and the call without that.
+
+    A dropout rate is none of these, as the call then no longer repeats.
+    """
     for parameter, value in given.sample.values():
-        if type(value) is not float or value != 0 or _DROPOUT.search(parameter.name):
+        if type(value) is not float or value != 0:
             continue
         if not (idle := idle_labels(given)):
             return None

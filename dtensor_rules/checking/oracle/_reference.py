@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,11 @@ import torch
 from dtensor_rules._compat.dtensor import version_of
 from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules._compat.simulation import ThreadMode, tree_map
+from dtensor_rules.checking.child._experiments import experiment, next_number
+from dtensor_rules.checking.oracle import _precision
 from dtensor_rules.checking.oracle._comparison import Found, Judge
 from dtensor_rules.checking.oracle._sample import Sample, generator, normal, same_values
+from dtensor_rules.checking.oracle._state import NO_STATE, STATE, State
 from dtensor_rules.checking.oracle._values import Values, nudge
 from dtensor_rules.sharding.internals import Args, Kwargs
 
@@ -20,6 +23,7 @@ Seed = Callable[[str, torch.Tensor], torch.Tensor]
 GRADIENT = "the gradient of "
 AFTERWARDS = " after the call"
 _NUDGES = 4
+_CONVOLUTIONS = ("aten::convolution", "aten::convolution_backward")
 
 
 def _leaves(label: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -56,8 +60,10 @@ def perform(
     mutated: Collection[int] = (),
     hold: Callable[[Any], Any] = _copy,
     seed: Seed = upstream,
+    state: State = NO_STATE,
 ) -> Outcome:
     """`tensors` are the call's to change. It finds the gradients of those that are `wanted`."""
+    state.restore()
     leaves = [tensors[i].requires_grad_() for i in wanted]
     with torch.set_grad_enabled(bool(leaves)):
         given = [t.clone() if i in mutated and i in wanted else t for i, t in enumerate(tensors)]
@@ -65,6 +71,7 @@ def perform(
         args, kwargs = sample.arguments([t.clone() if n in sample.scratch else t for n, t in pairs])
         results = label_results(call(*args, **kwargs))
     afterwards = {label + AFTERWARDS: t for label, t in zip(sample.labels, given, strict=True)}
+    afterwards |= {label: _copy(tensor) for label, tensor in state.changes().items()}
     outcome = {label: hold(value) for label, value in (results | afterwards).items()}
     if leaves:
         results |= {sample.labels[i] + AFTERWARDS: given[i] for i in mutated}
@@ -102,7 +109,14 @@ class Reference:
         rtol: float | None = None,
         wanted: Sequence[int] = (),
         mutated: Collection[int] = (),
+        state: State = NO_STATE,
     ) -> None:
+        self.state = state
+        # Names this reference in the keys of experiments.
+        self.key = next_number(), sample.origin, *(tuple(t.shape) for t in sample.tensors)
+        self._narrow: dict[str, float] = {}
+        # By the position of a tensor, a value in it that the op is known to leave out.
+        self.ignored: dict[int, int] = {}
         self.call, self.sample, self.rtol, self.wanted = call, sample, rtol, wanted
         self.mutated = set(mutated)
         self.values = Values(sample)
@@ -111,15 +125,22 @@ class Reference:
         self.only: Collection[str] | None = None
         tensors = list(map(_copy, sample.tensors))
         versions = list(map(version_of, tensors))
-        self.outcome = perform(call, sample, tensors, wanted, mutated)
+        self.outcome = experiment(
+            self.key, lambda: perform(call, sample, tensors, wanted, mutated, state=state)
+        )
         counted = {i for i, used in enumerate(tensors) if version_of(used) != versions[i]}
         pairs = enumerate(zip(sample.tensors, tensors, strict=True))
         changed = {i for i, (given, used) in pairs if not same_values(given, used.detach())}
         self.mutated |= counted | changed
 
-    def again(self, tensors: Sequence[torch.Tensor], seed: Seed = upstream) -> Outcome:
-        copies = list(map(_copy, tensors))
-        return perform(self.call, self.sample, copies, self.wanted, self.mutated, seed=seed)
+    def again(
+        self, tensors: Sequence[torch.Tensor], seed: Seed = upstream, purpose: Hashable = None
+    ) -> Outcome:
+        """Each set of other values than the sample's needs a `purpose` of its own."""
+        arguments = self.call, self.sample, list(map(_copy, tensors)), self.wanted, self.mutated
+        return experiment(
+            (self.key, purpose), lambda: perform(*arguments, seed=seed, state=self.state)
+        )
 
     def calls_of(self, names: Collection[str]) -> list[tuple[OpOverload, Args, Kwargs]]:
         """The calls of these ops that a DTensor would get to see."""
@@ -129,16 +150,20 @@ class Reference:
         return recorder.calls
 
     def of(self, sample: Sample) -> "Reference":
-        return Reference(self.call, sample, self.rtol, self.wanted, self.mutated)
+        return Reference(self.call, sample, self.rtol, self.wanted, self.mutated, self.state)
 
     def with_gradients(self, wanted: Sequence[int]) -> "Reference":
-        return Reference(self.call, self.sample, self.rtol, wanted, self.mutated)
+        return Reference(self.call, self.sample, self.rtol, wanted, self.mutated, self.state)
 
     def products(self) -> Outcome:
-        """The outcome without the arguments that the call leaves alone."""
+        """The outcome without the state, and the arguments that the call leaves alone."""
         labels = self.sample.labels
         idle = {label + AFTERWARDS for i, label in enumerate(labels) if i not in self.mutated}
-        return {label: value for label, value in self.outcome.items() if label not in idle}
+        return {
+            label: value
+            for label, value in self.outcome.items()
+            if label not in idle and not label.startswith(STATE)
+        }
 
     @functools.cached_property
     def _nudged(self) -> list[Outcome]:
@@ -146,8 +171,32 @@ class Reference:
         for run in range(2 * _NUDGES):
             with contextlib.suppress(Exception):  # such values may be out of the kernel's range
                 seed = functools.partial(_nudged_upstream, run)
-                outcomes.append(self.again(self.values.nudged(run), seed))
+                outcomes.append(self.again(self.values.nudged(run), seed, run))
         return outcomes
+
+    def _rounds_an_input(self, label: str) -> bool:
+        tensors = self.sample.tensors
+
+        def result_with(i: int, tensor: torch.Tensor) -> Any:
+            with contextlib.suppress(Exception):
+                others = [*tensors[:i], tensor, *tensors[i + 1 :]]
+                return self.again(others, purpose=("rounded", i)).get(label)
+
+        return any(
+            _precision.rounds_to_tf32(it, self.outcome[label], functools.partial(result_with, i))
+            for i, it in _precision.float32_inputs(tensors).items()
+        )
+
+    def _narrow_tolerance(self, label: str) -> float:
+        """For a float32 value that the kernel computes in a narrower format. Otherwise 0."""
+        expected = self.outcome.get(label)
+        if self.rtol is not None or not torch.is_tensor(expected):
+            return 0.0
+        if expected.dtype == torch.float32 and label not in self._narrow:
+            self._narrow[label] = _precision.allowed_by_settings(
+                self.sample.device, lambda: bool(self.calls_of(_CONVOLUTIONS))
+            ) or _precision.TF32_TOLERANCE * self._rounds_an_input(label)
+        return self._narrow.get(label, 0.0)
 
     def difference(self, label: str, found: Found, from_terms: bool = False) -> str:
         """A sentence on how `found` is wrong, or nothing."""
@@ -159,9 +208,18 @@ class Reference:
                 return ""
             if expected is None and found.value is not None:
                 expected = torch.zeros_like(found.value)
-        text = self.judge.difference(
-            found, expected, lambda: [other.get(label) for other in self._nudged], from_terms
-        )
+        if label.startswith(STATE):  # None stands for the value before the call
+            expected = self.state.initial(label) if expected is None else expected
+            found = Found(self.state.initial(label)) if found.value is None else found
+
+        def by(judge: Judge) -> str:
+            return judge.difference(
+                found, expected, lambda: [other.get(label) for other in self._nudged], from_terms
+            )
+
+        text = by(self.judge)
+        if text and (narrow := self._narrow_tolerance(label)):
+            text = by(Judge(self.sample.tensors, at_least=narrow))
         return text and f"{label} {text}"
 
     def matches(self, outcome: Outcome) -> bool:

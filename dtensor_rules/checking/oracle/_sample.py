@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from dtensor_rules._compat.tracing import tree_leaves
 from dtensor_rules._errors import ShardingError
@@ -12,6 +13,8 @@ from dtensor_rules.sharding import internals
 from dtensor_rules.sharding.internals import NOT_IN_LIST, Args, Kwargs, Parameter, Signature
 
 _BIT_PATTERNS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+MAX_ELEMENTS = 1 << 23
 
 
 class Sample:
@@ -44,7 +47,10 @@ class Sample:
 
     @property
     def device(self) -> torch.device:
-        return max(self.tensors, key=lambda tensor: tensor.ndim).device
+        """That of the mesh, if there is one. A scalar or an index may lie on the CPU beside it."""
+        return max(
+            self.tensors, key=lambda t: (isinstance(t, DTensor), t.device.type != "cpu")
+        ).device
 
     def arguments(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         return internals.replace(self.positions, tensors, self.args, self.kwargs)
@@ -89,15 +95,32 @@ def take_sample(signature: Signature, args: Any, kwargs: Kwargs | None) -> Sampl
             "Pass the arguments of a call as a tuple, such as (x, weight)."
         )
     for label, tensor in zip(sample.labels, sample.tensors, strict=True):
-        ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        if not ordinary or not dense or tensor.is_meta:
+        if not is_ordinary(tensor):
+            plain = type(tensor) in _PLAIN_TYPES
             kind = "is sparse, nested, quantized or on the meta device"
             raise ShardingError(
-                f"{name}: {label} {kind if ordinary else f'is a {type(tensor).__name__}'}. "
+                f"{name}: {label} {kind if plain else f'is a {type(tensor).__name__}'}. "
                 "Pass a plain, dense tensor that has values, such as a DTensor's full_tensor()."
             )
     return sample
+
+
+def require_small(name: str, what: str, elements: int, limit: int) -> None:
+    """A check copies each tensor hundreds of times, and compares in float64."""
+    if type(limit) is not int or limit < 1:
+        raise ShardingError(f"{name}: max_elements is {limit!r}. Pass a positive int.")
+    if elements > limit:
+        raise ShardingError(
+            f"{name}: the sample is too large: its {what} have {elements:,} elements, and the "
+            f"limit is {limit:,}. A dozen along each dim are enough. If the kernel needs more, "
+            "raise max_elements (--max-elements on the command line)."
+        )
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Plain, dense, and with values."""
+    dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return type(tensor) in _PLAIN_TYPES and dense and not tensor.is_meta
 
 
 def generator(*key: object) -> torch.Generator:

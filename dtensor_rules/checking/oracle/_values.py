@@ -4,8 +4,7 @@ Nothing tells which values a kernel can take, and an index out of range may cras
 keep their range, floats that look like indices stay, and only the largest tensors change sign.
 """
 
-import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 
@@ -21,7 +20,6 @@ from dtensor_rules.checking.oracle._terms import split_into_terms
 
 # Takes the position of a tensor in the sample, and returns the values to use for it.
 Recipe = Callable[[int], torch.Tensor]
-_PADDING_ID = re.compile(r"pad(?:ding)?_(?:token|token_id|id|idx|index)")
 
 
 def _is_constant(values: torch.Tensor) -> bool:
@@ -57,8 +55,12 @@ def nudge(tensor: torch.Tensor, run: int, key: object) -> torch.Tensor:
 
 
 class Values:
-    def __init__(self, sample: Sample, fixed: Collection[str] = ()) -> None:
-        self.sample = sample
+    """`ignored` has, by a tensor's position, a value in it that the op leaves out."""
+
+    def __init__(
+        self, sample: Sample, fixed: Collection[str] = (), ignored: Mapping[int, int] | None = None
+    ) -> None:
+        self.sample, self._ignored = sample, ignored or {}
         tensors = sample.tensors
         self._fixed = {i for i, name in enumerate(sample.names) if name in fixed}
         self._coded: dict[int, torch.Tensor] = {}
@@ -118,19 +120,13 @@ class Values:
         self, i: int, values: torch.Tensor, draws: torch.Tensor, seed: str
     ) -> torch.Tensor:
         """Targets of a loss, with some set to its `ignore_index`. A lone one favours one shard."""
-        given, tensors = self.sample.tensors[i], self.sample.tensors
-        ignored = [
-            value
-            for parameter, value in self.sample.integers()
-            if parameter.name.startswith("ignore")
-            or (value >= 0 and _PADDING_ID.fullmatch(parameter.name))
-        ]
-        if not ignored or [k for k, t in enumerate(tensors) if t.dtype == torch.int64] != [i]:
+        given, ignored = self.sample.tensors[i], self._ignored.get(i)
+        if ignored is None:
             return given
         flat = values.flatten().clone()
         if seed != "rescaled":
-            flat[:-1][draws.flatten()[:-1] < 0.3] = ignored[0]
-        flat[int((flat != ignored[0]).int().argmax())] = ignored[0]
+            flat[:-1][draws.flatten()[:-1] < 0.3] = ignored
+        flat[int((flat != ignored).int().argmax())] = ignored
         return self._finish(i, flat.view(given.shape))
 
     def _recipe(self, seed: str, floats: Recipe) -> Recipe:

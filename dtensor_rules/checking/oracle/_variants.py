@@ -7,24 +7,35 @@ from typing import Any
 import torch
 
 from dtensor_rules._errors import ShardingError
+from dtensor_rules.checking.child._children import SampleCrashes, SampleFails, SampleHangs
+from dtensor_rules.checking.child._experiments import Crashed, Hung, is_child
 from dtensor_rules.checking.oracle._comparison import small_update
 from dtensor_rules.checking.oracle._idleness import idle_labels, with_nonzero_scalar
+from dtensor_rules.checking.oracle._ignored import find_ignored
 from dtensor_rules.checking.oracle._randomness import require_repeatable
 from dtensor_rules.checking.oracle._reference import Reference
 from dtensor_rules.checking.oracle._sample import Sample, is_inexact, same_values, wide
+from dtensor_rules.checking.oracle._state import NO_STATE, State
 from dtensor_rules.checking.oracle._values import Recipe, Values
 
 _LARGE = 24
 
 
-def first_reference(call: Callable[..., Any], sample: Sample, rtol: float | None) -> Reference:
+def first_reference(
+    call: Callable[..., Any], sample: Sample, rtol: float | None, state: State = NO_STATE
+) -> Reference:
+    detached = sample.with_tensors([tensor.detach() for tensor in sample.tensors])
     try:
-        return Reference(call, sample.with_tensors([t.detach() for t in sample.tensors]), rtol)
+        return Reference(call, detached, rtol, state=state)
     except Exception as error:
-        raise ShardingError(
+        what = error if isinstance(error, Crashed) else f"raised {type(error).__name__}: {error}"
+        text = (
             f"{sample.signature.name} fails on the sample itself, before anything is split. "
-            f"Pass arguments that it accepts. It raised {type(error).__name__}: {error}"
-        ) from error
+            f"Pass arguments that it accepts. It {what}"
+        )
+        if isinstance(error, Crashed):
+            raise (SampleHangs if isinstance(error, Hung) else SampleCrashes)(text) from None
+        raise (SampleFails if is_child() else ShardingError)(text) from error
 
 
 def _unusable(reference: Reference) -> dict[str, int]:
@@ -40,7 +51,7 @@ def _largest_safe(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).max / (1 if dtype.itemsize == 1 else 64)
 
 
-def _follow(given: Reference, recipe: Recipe, origin: str, finite: bool = True) -> Reference | None:
+def follow(given: Reference, recipe: Recipe, origin: str, finite: bool = True) -> Reference | None:
     """Changes as many tensors by the recipe as the op accepts."""
     old = given.sample.tensors
     new = list(map(recipe, range(len(old))))
@@ -98,7 +109,7 @@ def with_other_indices(references: Sequence[Reference], fixed: Collection[str]) 
     """For infer alone: a written rule may rely on indices being distinct, or evenly spaced."""
     values = Values(references[0].sample, fixed)
     recipes = {"repeated indices": values.repeated_rows(), "uneven indices": values.irregular()}
-    made = (_follow(references[0], recipe, origin) for origin, recipe in recipes.items())
+    made = (follow(references[0], recipe, origin) for origin, recipe in recipes.items())
     return [*references, *filter(None, made)]
 
 
@@ -117,34 +128,51 @@ def _for_updates(references: Sequence[Reference], values: Values) -> Iterator[Re
     """A step may be too small to show its error, be scaled by 0, or be skipped on an overflow."""
     given = references[0]
     updated = _barely_updated(references)
-    if updated and (shrunk := _follow(given, values.shrunk(updated), "values near 0")):
+    if updated and (shrunk := follow(given, values.shrunk(updated), "values near 0")):
         yield shrunk
     if updated or any(reference.mutated for reference in references):
         recipe = values.corner(math.inf, None)
-        if overflowed := _follow(given, recipe, "values with an overflow", finite=False):
+        if overflowed := follow(given, recipe, "values with an overflow", finite=False):
             overflowed.only = idle_labels(overflowed) - idle_labels(most_telling(references))
             yield from [overflowed] if overflowed.only else []
     if found := with_nonzero_scalar(most_telling(references)):
         yield found[1]
 
 
+def _with_skipped_nan(given: Reference, values: Values) -> list[Reference]:
+    """For an op that computes with the other values where one is NaN, as `nanmean` does."""
+    products = given.products()
+    if not all(torch.is_tensor(value) and is_inexact(value) for value in products.values()):
+        return []
+    made = follow(given, values.corner(math.nan, None), "values with a NaN")
+    unused = made is None or given.matches({label: made.outcome.get(label) for label in products})
+    return [] if made is None or unused else [made]
+
+
+def _vary_with_care(given: Reference, fixed: Collection[str]) -> list[Reference]:
+    """Outside a child process. Floats only shrink, so one that serves as an index stays valid."""
+    sample = given.sample
+    pairs = zip(sample.names, sample.tensors, strict=True)
+    values = Values(sample, {*fixed, *(name for name, tensor in pairs if not is_inexact(tensor))})
+    return [given, *filter(None, [follow(given, values.rescaled(), "rescaled values")])]
+
+
 def _vary(given: Reference, fixed: Collection[str]) -> list[Reference]:
     """`given`, and references for other values in the same shapes."""
-    values = Values(given.sample, fixed)
+    given.ignored = find_ignored(given)
+    values = Values(given.sample, fixed, given.ignored)
     recipes = {"rescaled values": values.rescaled(), "fresh values": values.fresh(1)}
     if any(map(is_inexact, given.sample.tensors)):
         recipes["large values"] = values.fresh(_LARGE)
     recipes["values with a zero"] = values.corner(0, None)
     if any(_unusable(given).values()):
         recipes["values between 0 and 1"] = values.fractions()
-    made = (_follow(given, recipe, origin) for origin, recipe in recipes.items())
+    made = (follow(given, recipe, origin) for origin, recipe in recipes.items())
     references = [given, *filter(None, made)]
     references += _for_updates(tuple(references), values)
     if _says_nothing(references):
-        references += filter(None, [_follow(given, values.near_one(), "values near 1")])
-    if "nan" in given.sample.signature.name.lower():
-        with_nan = _follow(given, values.corner(math.nan, None), "values with a NaN")
-        references += filter(None, [with_nan])
+        references += filter(None, [follow(given, values.near_one(), "values near 1")])
+    references += _with_skipped_nan(given, values)
     # A test such as any() or isinf() gives one answer for all ordinary values.
     if constant := constant_labels(references):
         for origin, recipe in {
@@ -154,20 +182,15 @@ def _vary(given: Reference, fixed: Collection[str]) -> list[Reference]:
             "values with two infinities": values.corner(math.inf, None, twice=True),
             "values with two NaNs": values.corner(math.nan, None, twice=True),
         }.items():
-            special = _follow(given, recipe, origin, finite=False)
+            special = follow(given, recipe, origin, finite=False)
             if special is not None:
                 steady = set() if origin == "mostly zeros" else constant_labels([given, special])
                 special.only = constant - steady
                 references += [special] if special.only else []
-    mutated = set().union(*(reference.mutated for reference in references))
-    for reference in references:
-        reference.mutated = mutated
     return references
 
 
-def references_for(
-    call: Callable[..., Any], sample: Sample, fixed: Collection[str], rtol: float | None
-) -> list[Reference]:
+def require_options(sample: Sample, fixed: Collection[str], rtol: float | None) -> None:
     if unknown := set(fixed).difference(sample.names):
         raise ShardingError(
             f"{sample.signature.name}: fixed names {min(unknown)!r}, which is not among the "
@@ -175,7 +198,13 @@ def references_for(
         )
     if rtol is not None and not 0 <= rtol < 1:
         raise ShardingError(f"{sample.signature.name}: rtol is {rtol}. Pass one from 0 to below 1.")
-    references = _vary(first_reference(call, sample, rtol), fixed)
+
+
+def references_for(given: Reference, fixed: Collection[str]) -> list[Reference]:
+    references = (_vary if is_child() else _vary_with_care)(given, fixed)
+    mutated = set().union(*(reference.mutated for reference in references))
+    for reference in references:
+        reference.mutated = mutated
     for reference in references[:3]:
         require_repeatable(reference)
     return references

@@ -1,6 +1,6 @@
 """Runs one trial on simulated ranks, through the call path of real runs, and judges the outcome."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,24 @@ from dtensor_rules import _C
 from dtensor_rules._compat import simulation
 from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules._compat.simulation import Gather, SimulatedMesh, ThreadMode
-from dtensor_rules.checking.oracle._reference import Outcome, Reference, Seed, perform, upstream
+from dtensor_rules._schema import resolve_op
+from dtensor_rules.checking.child._experiments import Crashed, Raised, experiment
+from dtensor_rules.checking.oracle._reference import (
+    GRADIENT,
+    Outcome,
+    Reference,
+    Seed,
+    perform,
+    upstream,
+)
 from dtensor_rules.checking.simulator import _placing
 from dtensor_rules.checking.simulator._ranks import RankFailed, Simulator, WouldHang
 from dtensor_rules.checking.simulator._target import Target
 from dtensor_rules.checking.simulator._trials import Trial
 from dtensor_rules.sharding.internals import REPLICATED, Callee
+
+# What each rank does, with the call and its mesh.
+_Work = Callable[[Callable[..., Any], SimulatedMesh], Outcome]
 
 
 @dataclass
@@ -26,10 +38,11 @@ class Failure:
     reference: Reference
     text: str
     label: str = ""  # of the value that is wrong, if one is
-    error: Exception | None = None
+    error: BaseException | None = None
     # The last op that got DTensors, if an error was raised in the backward pass.
     backward_op: OpOverload | None = None
     hangs: bool = False
+    crashes: bool = False
 
 
 class _RankMode(ThreadMode):
@@ -122,15 +135,21 @@ class TrialShards:
             reference.mutated,
             _placing.hold,
             seed,
+            reference.state,
         )
 
 
-def judge(trial: Trial, reference: Reference, outcomes: Sequence[Outcome]) -> Failure | None:
+def judge(
+    trial: Trial, reference: Reference, outcomes: Sequence[Outcome], is_op: bool
+) -> Failure | None:
     dims = range(len(trial.mesh))
     partial = any(it.pending(dim) != _C.Pending.none for it in trial.layouts for dim in dims)
     for label in dict.fromkeys(label for it in (reference.outcome, *outcomes) for label in it):
         held = [outcome.get(label) for outcome in outcomes]
         try:
+            # DTensor's own ops answer for the gradients of an op.
+            if label.startswith("result") or (label.startswith(GRADIENT) and not is_op):
+                _placing.require_true_strides(held)
             for rank, found in _placing.assemble(held, trial.mesh):
                 if text := reference.difference(label, found, partial):
                     where = f"On rank {rank}, " if rank else ""
@@ -140,18 +159,24 @@ def judge(trial: Trial, reference: Reference, outcomes: Sequence[Outcome]) -> Fa
     return None
 
 
-def run_trial(
-    simulator: Simulator,
-    target: Target,
-    trial: Trial,
-    reference: Reference,
-    work: Callable[[Callable[..., Any], SimulatedMesh], Outcome],
+def _key(target: Target, trial: Trial, reference: Reference) -> Hashable:
+    rule = "" if callable(target.rule) else str(target.rule)
+    layouts = tuple(layout.describe(trial.mesh) for layout in trial.layouts)
+    return reference.key, target.name, rule, trial.mesh, trial.choices, layouts
+
+
+def _run_ranks(
+    simulator: Simulator, target: Target, trial: Trial, reference: Reference, work: _Work
 ) -> list[Outcome] | Failure:
-    """`work(call, mesh)` is what each rank does."""
     modes: dict[int, _RankMode] = {}
 
     def on_rank(mesh: SimulatedMesh, gather: Gather) -> Outcome:
-        mode = modes[mesh.get_rank()] = _RankMode(target, trial, mesh, gather)
+        def gather_keeping_state(*request: Any) -> Sequence[torch.Tensor]:
+            """Other ranks run meanwhile, on the same function."""
+            with reference.state.now().kept():
+                return gather(*request)
+
+        mode = modes[mesh.get_rank()] = _RankMode(target, trial, mesh, gather_keeping_state)
         with mode.active():
             return work(target.op or mode.callee(), mesh)
 
@@ -164,15 +189,62 @@ def run_trial(
         return Failure(trial, reference, str(failed), error=failed.error, backward_op=op)
 
 
+def _crashed(trial: Trial, reference: Reference, crash: Crashed) -> Failure:
+    return Failure(trial, reference, f"On these shards, the call {crash}", crashes=True)
+
+
+def run_trial(
+    simulator: Simulator, target: Target, trial: Trial, reference: Reference, work: _Work
+) -> list[Outcome] | Failure:
+    try:
+        return experiment(
+            ("outcomes", _key(target, trial, reference)),
+            lambda: _run_ranks(simulator, target, trial, reference, work),
+        )
+    except Crashed as crash:
+        return _crashed(trial, reference, crash)
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    """What a Failure says, in a form that pickles."""
+
+    text: str
+    label: str
+    error: Raised | None
+    backward_op: str | None
+    hangs: bool
+
+    @staticmethod
+    def of(failure: Failure) -> "_Verdict":
+        error = None if failure.error is None else Raised.of(failure.error)
+        op = None if failure.backward_op is None else failure.backward_op.name()
+        return _Verdict(failure.text, failure.label, error, op, failure.hangs)
+
+    def failure(self, trial: Trial, reference: Reference) -> Failure:
+        error = None if self.error is None else self.error.rebuilt()
+        op = None if self.backward_op is None else resolve_op(self.backward_op)
+        return Failure(trial, reference, self.text, self.label, error, op, self.hangs)
+
+
 def attempt(
     simulator: Simulator, target: Target, trial: Trial, reference: Reference
 ) -> Failure | None:
-    shards = TrialShards(target, trial, reference)
-    outcomes = run_trial(
-        simulator,
-        target,
-        trial,
-        reference,
-        lambda call, mesh: shards.perform(call, mesh, mesh.get_rank()),
-    )
-    return outcomes if isinstance(outcomes, Failure) else judge(trial, reference, outcomes)
+    def run() -> _Verdict | None:
+        shards = TrialShards(target, trial, reference)
+        found = _run_ranks(
+            simulator,
+            target,
+            trial,
+            reference,
+            lambda call, mesh: shards.perform(call, mesh, mesh.get_rank()),
+        )
+        is_op = target.op is not None
+        failure = found if isinstance(found, Failure) else judge(trial, reference, found, is_op)
+        return None if failure is None else _Verdict.of(failure)
+
+    try:
+        verdict = experiment(_key(target, trial, reference), run, keep=True)
+    except Crashed as crash:
+        return _crashed(trial, reference, crash)
+    return None if verdict is None else verdict.failure(trial, reference)

@@ -3,19 +3,24 @@
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 
 from dtensor_rules._compat.simulation import ThreadMode
 from dtensor_rules._errors import RuleError, RuleViolation, ShardingError
+from dtensor_rules.checking.child._children import SampleFails, in_fork
 from dtensor_rules.checking.oracle._randomness import leaving_no_trace
 from dtensor_rules.checking.oracle._reference import Reference
-from dtensor_rules.checking.oracle._sample import Sample, as_names, is_inexact
-from dtensor_rules.checking.oracle._variants import most_telling, references_for
+from dtensor_rules.checking.oracle._sample import Sample, is_inexact
+from dtensor_rules.checking.oracle._variants import first_reference, most_telling, references_for
 from dtensor_rules.checking.simulator._experiment import Failure, attempt
+from dtensor_rules.checking.simulator._idle_ranks import idle_references
 from dtensor_rules.checking.simulator._ranks import Simulator
 from dtensor_rules.checking.simulator._target import Target
-from dtensor_rules.checking.simulator._trials import Options, Trial
+from dtensor_rules.checking.simulator._trials import LINEAR, Options, Trial
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,9 @@ class Harness:
     def with_sample(self, sample: Sample) -> "Harness | None":
         """None if the op does not accept it."""
         try:
-            references = references_for(self.target.call, sample, self.fixed, self.given.rtol)
-        except (ShardingError, RuleViolation):
+            given = first_reference(self.target.call, sample, self.given.rtol, self.given.state)
+            references = references_for(given, self.fixed)
+        except (SampleFails, ShardingError, RuleViolation):
             return None
         return self.with_references(references)
 
@@ -62,18 +68,36 @@ class Harness:
 
     def first_failure(self, trials: Sequence[Trial]) -> Failure | None:
         """The first trial of each kind gets all the samples, and pairs get only the best."""
-        kinds = set()
+        kinds: set[tuple[tuple[str, ...], bool]] = set()
         for trial in trials:
             references = self.references
             if len(trial.mesh) > 1:
                 references = [most_telling(references)]
             elif (trial.choices, trial.even) in kinds or not any(trial.choices):
                 references = [*dict.fromkeys((self.given, most_telling(references)))]
+            elif all(choices != trial.choices for choices, _ in kinds):
+                references = [*references, *self._with_idle_ranks(trial)]
             kinds.add((trial.choices, trial.even))
             for reference in references:
                 if failure := attempt(self.simulator, self.target, trial, reference):
                     return self._on_given_values(failure)
         return None
+
+    def _with_idle_ranks(self, trial: Trial) -> Iterable[Reference]:
+        if trial.choices[0].startswith(LINEAR) or all(map(is_inexact, self.sample.tensors)):
+            return ()
+        base = most_telling(self.references)
+        return idle_references(self.options(), trial, base, self.given, self.fixed)
+
+    def in_fork(self, check: Callable[["Harness"], _T]) -> _T:
+        """For a check that needs no autograd, on CPU tensors."""
+        device = self.sample.device
+
+        def run() -> _T:
+            with simulating(device, self.simulator.mode) as simulator:
+                return check(replace(self, simulator=simulator))
+
+        return in_fork(run, device)
 
     def _on_given_values(self, failure: Failure) -> Failure:
         if failure.reference is self.given:
@@ -101,22 +125,13 @@ class Harness:
 
 
 @contextlib.contextmanager
-def open_harness(
-    target: Target,
-    sample: Sample,
-    fixed: str | Iterable[str],
-    rtol: float | None,
-    mode: Callable[[], ThreadMode] | None = None,
-) -> Iterator[Harness]:
+def simulating(
+    device: torch.device, mode: Callable[[], ThreadMode] | None = None
+) -> Iterator[Simulator]:
     """A `mode` is active in this thread and on every rank."""
-    names = as_names(fixed)
     with (
-        leaving_no_trace(sample.device),
-        contextlib.closing(Simulator(sample.device, mode)) as simulator,
+        leaving_no_trace(device),
+        contextlib.closing(Simulator(device, mode)) as simulator,
         mode().active() if mode else contextlib.nullcontext(),
     ):
-        references = references_for(target.call, sample, names, rtol)
-        # A catch-all kernel runs before DTensor sees the call, and would pass with any rule.
-        if target.op is not None and not references[0].calls_of({target.name}):
-            target = target.as_function()
-        yield Harness(target, references, simulator, names)
+        yield simulator

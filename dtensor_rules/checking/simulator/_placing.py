@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,6 +88,8 @@ class Held:
     shape: tuple[int, ...]
     cuts: tuple[tuple[int, int, int], ...] = ()
     pending: tuple[str, ...] = ()
+    strides: tuple[int, ...] = ()  # that the DTensor states
+    local_strides: tuple[int, ...] = ()
 
 
 def hold(value: Any) -> Any:
@@ -100,7 +103,37 @@ def hold(value: Any) -> Any:
         with torch.no_grad():
             return hold(value.redistribute(mesh, [Replicate()] * mesh.ndim))
     cuts = tuple((cut.dim, cut.mesh_dim, cut.pieces) for cut in layout.cuts)
-    return Held(unseen_copy(dtensor.local_of(value)), tuple(value.shape), cuts, pending)
+    local = dtensor.local_of(value)
+    strides = value.stride(), local.stride()
+    return Held(unseen_copy(local), tuple(value.shape), cuts, pending, *strides)
+
+
+def _dense_order(shape: Sequence[int], strides: Sequence[int]) -> list[int] | None:
+    """The dims of more than one element, innermost first. None if there are gaps or overlaps."""
+    order = sorted((dim for dim, size in enumerate(shape) if size > 1), key=strides.__getitem__)
+    steps = itertools.accumulate((shape[dim] for dim in order), operator.mul, initial=1)
+    return order if all(strides[d] == step for d, step in zip(order, steps, strict=False)) else None
+
+
+def require_true_strides(held: Sequence[Any]) -> None:
+    """DTensor picks between a view and a copy by the global strides, so they must be the same on
+    all ranks. If they are dense, a pointer kernel takes each shard to be so, in the same order.
+    """
+    parts = {rank: it for rank, it in enumerate(held) if isinstance(it, Held) and it.strides}
+    for rank, part in parts.items():
+        number, first = next(iter(parts.items()))
+        if part.shape == first.shape and part.strides != first.strides:
+            raise Misshapen(
+                f"has the strides {first.strides} on rank {number}, "
+                f"but {part.strides} on rank {rank}"
+            )
+        shape, order = part.local.shape, _dense_order(part.shape, part.strides)
+        if order is not None and part.local.numel() and len(shape) == len(part.shape):
+            if _dense_order(shape, part.local_strides) != [d for d in order if shape[d] > 1]:
+                raise Misshapen(
+                    f"states the strides {part.strides}, but rank {rank} holds a shard of "
+                    f"{shape_text(shape)} with the strides {part.local_strides}"
+                )
 
 
 def _merge(

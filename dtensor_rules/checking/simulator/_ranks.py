@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import functools
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,10 +17,11 @@ import torch
 
 from dtensor_rules._compat import dispatcher, simulation
 from dtensor_rules._compat.simulation import Gather, SimulatedMesh, ThreadMode
+from dtensor_rules.checking.child._settings import ThreadSettings
 
 _T = TypeVar("_T")
 # The names of the simulated groups are the process's.
-_one_at_a_time = threading.RLock()
+_one_at_a_time: dict[int, threading.RLock] = {}  # by process, as a fork may inherit one held
 
 
 class RankFailed(Exception):
@@ -93,22 +95,16 @@ class _Rank:
 
 def _surroundings(device: torch.device) -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Carries over to another thread what the caller's has set."""
-    kind, default_device = device.type, torch.get_default_device()
-    autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    autocast_dtype = torch.get_autocast_dtype(kind) if autocast else None
-    stream = torch.cuda.current_stream(device) if kind == "cuda" else None
+    settings = ThreadSettings.current(device)
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     @contextlib.contextmanager
     def enter() -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             # On a device's own autograd thread, one rank's collective would block all the others.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            if autocast:
-                stack.enter_context(torch.autocast(kind, autocast_dtype))
-            if default_device.type != "cpu":
-                stack.enter_context(default_device)
+            stack.enter_context(settings.applied())
             if stream is not None:
-                stack.enter_context(torch.cuda.device(device))
                 stack.enter_context(torch.cuda.stream(stream))
             yield
 
@@ -120,7 +116,7 @@ class Simulator:
 
     def __init__(self, device: torch.device, mode: Callable[[], ThreadMode] | None = None) -> None:
         dispatcher.allow_fake_modes_on_threads()
-        self._device, self._mode = device, mode
+        self._device, self.mode = device, mode
         self._surroundings = _surroundings(device)
         self._ranks: list[_Rank] = []
 
@@ -138,11 +134,12 @@ class Simulator:
         def job(number: int) -> _T:
             with (
                 self._surroundings(),
-                self._mode().active() if self._mode else contextlib.nullcontext(),
+                self.mode().active() if self.mode else contextlib.nullcontext(),
             ):
                 return work(meshes[number], ranks[number].gather)
 
-        with _one_at_a_time, simulation.named_groups(meshes[0]):
+        lock = _one_at_a_time.setdefault(os.getpid(), threading.RLock())
+        with lock, simulation.named_groups(meshes[0]):
             try:
                 for number, rank in enumerate(ranks):
                     rank.start(functools.partial(contextvars.copy_context().run, job, number))

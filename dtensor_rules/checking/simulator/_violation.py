@@ -80,7 +80,7 @@ def violation(
     trial = failure.trial
     made = worded(
         harness.target.name + role,
-        f"{'wrong' if failure.error is None else 'fails'} when {trial}",
+        f"{'wrong' if failure.error is None and not failure.crashes else 'fails'} when {trial}",
         harness.options().rule.rule,
         trial.mesh,
         placed(harness.sample, trial.layouts, trial.mesh),

@@ -100,6 +100,8 @@ def _gaps(harness: Harness, options: Options, trials: Sequence[Trial]) -> Iterat
     written = {sample.names[i] for i in harness.given.mutated} - target.model.facts.mutated - exempt
     for name in sorted(written) if target.op is None else ():
         yield f"calls that move {name}: it is written to, so they need mutates=[{name!r}]"
+    if rule.zipped and max(sample.list_lengths) < 2:
+        yield "that the elements of the lists are independent: the sample has only one"
     if callable(harness.target.rule):
         yield "the other rules that the rule function may return"
     if len(harness.references) == 1 and not harness.fixed:

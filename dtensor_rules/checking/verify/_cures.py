@@ -2,26 +2,37 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 
+from dtensor_rules._compat.simulation import CannotSimulate
 from dtensor_rules._errors import RuleError, ShardingError
+from dtensor_rules.checking.child._experiments import history, is_child
 from dtensor_rules.checking.infer._discovery import discover
 from dtensor_rules.checking.infer._draft import Draft, dims_text, factors_in
 from dtensor_rules.checking.infer._search import offset_arguments
 from dtensor_rules.checking.infer._splits import result_index
 from dtensor_rules.checking.oracle._reference import AFTERWARDS, GRADIENT
+from dtensor_rules.checking.oracle._state import STATE
 from dtensor_rules.checking.simulator._experiment import Failure
 from dtensor_rules.checking.simulator._harness import Harness
 from dtensor_rules.checking.simulator._trials import LINEAR
 from dtensor_rules.sharding.internals import Rule, rules
 
 _WORDS = ("sum", "mean", "max", "min", "same")
+_BACKWARD_CLAUSES = {
+    "backward whole": "the whole gradient of a result that ranks share",
+    "backward term": "one term of the gradient of a result that ranks share",
+}
 # Looking for a whole new rule must not make a failure slow.
 _MAX_SEARCHED = 1 << 20  # elements
 _SPLITS_TRIED = 80
+_MAX_LOST_SECONDS = 20  # in children that crashed
 
 
 def _edits(harness: Harness, draft: Draft, failure: Failure) -> Iterator[tuple[str, Draft]]:
     choice, sample = failure.trial.choices[-1], harness.sample
+    # To change an int may send the kernel out of bounds.
+    guesses = choice.isidentifier() and is_child()
     elements = {
         f"{parameter.name}[{i}]": item
         for parameter, value in sample.values()
@@ -29,10 +40,10 @@ def _edits(harness: Harness, draft: Draft, failure: Failure) -> Iterator[tuple[s
         if type(item) is int
     }
     for name, value in ({p.name: value for p, value in sample.integers()} | elements).items():
-        if choice.isidentifier() and value == harness.options().sizes.get(choice):
+        if guesses and value == harness.options().sizes.get(choice):
             clause = f"{name} = size({choice})"
             yield f"{name} is a global size: add `{clause}`.", draft.with_clause(clause)
-    if failure.error is None:
+    if failure.error is None and not failure.crashes:
         for name, dims in draft.operands.items():
             if choice not in factors_in(dims) and name not in choice.removeprefix(LINEAR).split(
                 "+"
@@ -47,7 +58,7 @@ def _edits(harness: Harness, draft: Draft, failure: Failure) -> Iterator[tuple[s
                 text = f"The ranks' values of result {index} combine by {word}, not {old}"
                 yield f"{text}: write `{word}{dims_text(dims)}`.", draft.with_combine(index, word)
     offsets = [*(parameter.name for parameter in offset_arguments(sample)), *elements]
-    for name in offsets if choice.isidentifier() else ():
+    for name in offsets if guesses else ():
         clause = f"{name} += offset({choice})"
         yield (
             f"Each rank counts from the start of its shard: add `{clause}`.",
@@ -84,6 +95,26 @@ def _undeclared_write(harness: Harness, failure: Failure) -> str:
     return ""
 
 
+def _for_collective_backward(harness: Harness, failure: Failure) -> str:
+    draft = Draft.of(harness.options().rule.rule)
+    stated = [clause for clause in draft.clauses if clause in _BACKWARD_CLAUSES]
+    for clause, meaning in _BACKWARD_CLAUSES.items() if stated else ():
+        clauses = tuple(clause if it in stated else it for it in draft.clauses)
+        edited = harness.with_rule(replace(draft, clauses=clauses))
+        if clause not in stated and edited.passes(failure.trial.choices[-1]):
+            return (
+                f"The results are right, but the collective function's backward pass needs "
+                f"{meaning}: write `{clause}` in place of `{stated[0]}`."
+            )
+    neither = "Neither `backward whole` nor `backward term` mends it. " if stated else ""
+    return (
+        "The results are right, so the fault is in the collective function's backward pass. "
+        f"{neither}Where that gets the whole gradient, a use of an operand after the all-reduce, "
+        "such as adding a bias, counts once for each rank: move that use out of the function. "
+        "Check too that each rank's gradient takes in what the other ranks' results add to it."
+    )
+
+
 def _for_backward(harness: Harness, failure: Failure) -> str:
     op = failure.backward_op
     if op is not None and op not in rules():
@@ -96,6 +127,9 @@ def _for_backward(harness: Harness, failure: Failure) -> str:
             f"DTensor cannot run {op.name()} as the backward formula calls it. Make the backward "
             "an op with a rule, or use dtensor_rules.wrap, whose backward sees only shards."
         )
+    collective = harness.options().rule.named("collective")
+    if harness.target.op is None and failure.trial.choices[-1].partition("[")[0] in collective:
+        return _for_collective_backward(harness, failure)
     if harness.target.op is None:
         return (
             "The results are right, so the backward pass depends on more than this rank's shard, "
@@ -109,7 +143,8 @@ def _for_backward(harness: Harness, failure: Failure) -> str:
 
 
 def found_by_search(harness: Harness) -> str:
-    if sum(tensor.numel() for tensor in harness.sample.tensors) <= _MAX_SEARCHED:
+    small = sum(tensor.numel() for tensor in harness.sample.tensors) <= _MAX_SEARCHED
+    if small and is_child() and history().lost_seconds < _MAX_LOST_SECONDS:
         with contextlib.suppress(RuleError, ShardingError):
             draft, failure = discover(harness, _SPLITS_TRIED)
             if failure is None:
@@ -119,11 +154,20 @@ def found_by_search(harness: Harness) -> str:
 
 
 def cure(harness: Harness, failure: Failure) -> str:
-    if isinstance(failure.error, ShardingError) and failure.backward_op is None:
-        if "does not fit" not in str(failure.error):
-            return ""  # it names its own
-    elif failure.backward_op is not None or failure.label.startswith(GRADIENT):
+    if isinstance(failure.error, CannotSimulate):
+        return (
+            "Simulated ranks have only the collectives of `shard`. Use those, or check on real "
+            "ranks with dtensor_rules.testing.assert_matches_one_process."
+        )
+    refused = isinstance(failure.error, ShardingError) and failure.backward_op is None
+    if failure.backward_op is not None or failure.label.startswith(GRADIENT):
         return _for_backward(harness, failure)
+    if failure.label.startswith(STATE):
+        return (
+            "Each rank updates its own copy from its own shard, so the copies drift apart. Pass "
+            "that tensor as an argument, and name it in mutates=, or in `scratch` if nobody reads "
+            "it. Or keep that dim whole with _."
+        )
     if failure.hangs:
         return (
             "Every rank must call the same collectives in the same order, on tensors of one shape. "
@@ -133,11 +177,14 @@ def cure(harness: Harness, failure: Failure) -> str:
         return text
     choice, rule = failure.trial.choices[-1], harness.options().rule
     if not choice:
-        return "The rule does not describe what the op returns." + found_by_search(harness)
+        text = "" if refused else "The rule does not describe what the op returns."
+        return (text + found_by_search(harness)).strip()
     draft = Draft.of(rule.rule)
     for text, edited in _edits(harness, draft, failure):
         if _mends(harness, edited, choice):
             return text
+    if refused:  # the error names its own cure
+        return found_by_search(harness).strip()
     if choice.startswith(LINEAR):
         names = choice.removeprefix(LINEAR)
         return f"It is not linear in {names}: remove {names} from the `linear` clause."

@@ -1,25 +1,24 @@
 """Checks a rule that says `random`, whose results no single process can foretell.
 
 With every draw replaced by a constant, shards and one process must agree as for any other rule.
-With real draws, replicas must agree, shards must differ, and backward must draw nothing new.
+With real draws, replicas must agree, shards must differ, and backward must draw nothing new. No
+draw may serve several shards.
 """
 
-import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from dtensor_rules import _C
-from dtensor_rules._compat import simulation
 from dtensor_rules._compat.simulation import SimulatedMesh, ThreadMode
 from dtensor_rules._errors import RuleViolation
 from dtensor_rules.checking.oracle._comparison import Found, Judge
-from dtensor_rules.checking.oracle._randomness import leaving_no_trace, require_repeatable
+from dtensor_rules.checking.oracle._randomness import require_repeatable
 from dtensor_rules.checking.oracle._reference import GRADIENT, Outcome, Reference
 from dtensor_rules.checking.oracle._sample import Sample, same_values
-from dtensor_rules.checking.oracle._variants import first_reference
 from dtensor_rules.checking.simulator import _gradients, _placing
 from dtensor_rules.checking.simulator._experiment import (
     Failure,
@@ -27,15 +26,16 @@ from dtensor_rules.checking.simulator._experiment import (
     placed_upstream,
     run_trial,
 )
-from dtensor_rules.checking.simulator._harness import Harness
-from dtensor_rules.checking.simulator._ranks import Simulator
+from dtensor_rules.checking.simulator._harness import Harness, simulating
+from dtensor_rules.checking.simulator._request import Request
 from dtensor_rules.checking.simulator._target import Target
 from dtensor_rules.checking.simulator._trials import LINEAR, Trial
 from dtensor_rules.checking.simulator._violation import violation
 from dtensor_rules.checking.verify._coverage import Coverage, coverage_of
+from dtensor_rules.checking.verify._draws import QUANTILES, ConstantDraws, shared_draw
 
-_QUANTILES = (0.25, 0.75)  # a threshold on a uniform draw zeroes the result under one of them
 _REPEATS = 8  # a few elements may get the same draws by chance
+_MIRRORED_REPEATS = 64
 _JITTER = 1e-2  # of a kernel's atomic adds
 _OWN_STREAM = (
     "`random` seeds torch's default generators, and any torch.Generator among the arguments. Draw "
@@ -45,35 +45,11 @@ _REDRAWS = (
     "The backward pass draws anew. Save the mask in forward, or draw a seed there, save that, and "
     "use it in both passes. For an op, wrap then gives each shard its own."
 )
-# Each takes a quantile and the op's arguments.
-_CONSTANTS: dict[str, Callable[..., Any]] = {
-    "aten::bernoulli_": lambda q, p=0.5: p > 0,
-    "aten::uniform_": lambda q, low=0.0, high=1.0: low + q * (high - low),
-    "aten::normal_": lambda q, mean=0.0, std=1.0: mean + (4 * q - 2) * std,
-    "aten::exponential_": lambda q, rate=1.0: q / rate,
-}
-
-
-class _ConstantDraws(ThreadMode):
-    """Looks into random and custom ops, for the few that all of aten's draws come down to."""
-
-    def __init__(self, quantile: float, device: torch.device) -> None:
-        super().__init__()
-        self._quantile, self._device = quantile, device
-        self.draws = 0
-
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if any(issubclass(kind, simulation.WRAPPERS) for kind in types):
-            return NotImplemented
-        if (constant := _CONSTANTS.get(op.name().partition(".")[0])) is not None:
-            self.draws += 1
-            return args[0].copy_(torch.as_tensor(constant(self._quantile, *args[1:])))
-        if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
-            with self.active():
-                return simulation.call_backend(op, self._device, args, kwargs or {})
-        return op(*args, **(kwargs or {}))
+_DRAWS_NONE = "random numbers: the sample's call draws none"
+_SHARED = (
+    "Shards draw on their own, so each would get another number. Keep that dim whole with _, or "
+    "draw outside and pass the numbers in as a tensor."
+)
 
 
 def _varies(reference: Reference) -> bool:
@@ -160,6 +136,40 @@ class _Streams:
         if distinct > _REPEATS // 2 and all(same(run[0], run[1]) for run in runs):
             raise self._fail("Equal shards get the same random numbers", _OWN_STREAM)
 
+    def check_draws_are_split(self) -> None:
+        """For a kernel whose draws cannot be seen. Given two equal halves, one process must give
+        unequal ones now and then, as two ranks do.
+        """
+        given, trial = self._harness.given, self._trial
+
+        def halves(whole: torch.Tensor, cut: _C.Cut) -> list[torch.Tensor]:
+            return [_C.take_part(whole, cut, 2, rank) for rank in range(2)]
+
+        def mirrored(whole: torch.Tensor, layout: _C.Layout) -> torch.Tensor:
+            for cut in layout.cuts:
+                return torch.empty_like(whole).copy_(_placing.join(halves(whole, cut)[:1] * 2, cut))
+            return whole
+
+        tensors = list(map(mirrored, given.sample.tensors, trial.layouts))
+        for label, held in self._run(0)[0].items():
+            if not (isinstance(held, _placing.Held) and held.cuts and label in given.products()):
+                continue
+            firsts = []
+            for _ in range(_MIRRORED_REPEATS):
+                try:
+                    whole = given.again(tensors, purpose=("mirrored", trial.choices))[label]
+                except Exception:  # the op may need values that differ
+                    return
+                first, second = halves(whole, _C.Cut(*held.cuts[0]))
+                if not same_values(first, second):
+                    break
+                firsts.append(first)
+            else:
+                changes = sum(not same_values(*pair) for pair in itertools.pairwise(firsts))
+                if changes > _MIRRORED_REPEATS // 8:
+                    text = f"In one process, one draw serves all of {trial.choices[0]} in {label}"
+                    raise self._fail(text, _SHARED)
+
     def check_backward(self) -> None:
         judge = Judge(self._harness.sample.tensors, _JITTER)
         first, *others = (self._run(0, seed) for seed in range(3))
@@ -170,7 +180,7 @@ class _Streams:
                     raise self._fail(f"After one forward pass, {label} {text}", _REDRAWS)
 
 
-def _check_streams(harness: Harness, gradients: bool | None) -> Iterator[Trial]:
+def _check_streams(harness: Harness, gradients: bool | None, replaceable: bool) -> Iterator[Trial]:
     options = harness.options()
     smallest = {(it.choices, it.even): it for it in reversed(options.singles())}
     beside_replicas = (options.trial((2, 2), (choice, "")) for choice in options.choices)
@@ -182,44 +192,46 @@ def _check_streams(harness: Harness, gradients: bool | None) -> Iterator[Trial]:
         splits = (
             choice and not choice.startswith(LINEAR) and choice.partition("[")[0] not in collective
         )
-        if splits and trial.even and len(trial.mesh) == 1:
-            streams.check_shards()
+        if splits and len(trial.mesh) == 1:
+            if replaceable and (text := shared_draw(harness, trial)):
+                raise violation(harness, Failure(trial, harness.given, text), _SHARED)
+            if trial.even:
+                streams.check_shards()
+            if trial.even and trial.mesh == (2,):
+                streams.check_draws_are_split()
         if own is not None and len(trial.mesh) == 1 and choice in ("", *options.choices[:1]):
             _Streams(own, trial).check_backward()
         yield trial
 
 
 def verify_random(
+    request: Request,
     target: Target,
     sample: Sample,
     gradients: bool | None,
-    check_values: Callable[[Callable[[], ThreadMode] | None], Coverage],
+    check_values: Callable[[Callable[[], ThreadMode]], Coverage],
 ) -> Coverage:
     device = sample.device
     generators = [value for _, value in sample.values() if isinstance(value, torch.Generator)]
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(leaving_no_trace(device))
-        for generator in generators:
-            stack.callback(generator.set_state, generator.get_state())
-        reference = first_reference(target.call, sample, None)
-        mode = _ConstantDraws(_QUANTILES[0], device)
+    with simulating(device) as simulator, request.first_reference(target, sample) as reference:
+        mode = ConstantDraws(QUANTILES[0], device)
         with mode.active():
             replaceable = not _varies(reference.of(reference.sample))
         coverage = None
-        for quantile in _QUANTILES if replaceable else ():
-            coverage = check_values(functools.partial(_ConstantDraws, quantile, device))
-        simulator = stack.enter_context(contextlib.closing(Simulator(device)))
-        harness = Harness(target, [reference], simulator)
+        for quantile in QUANTILES if replaceable else ():
+            reference.state.restore()
+            coverage = check_values(functools.partial(ConstantDraws, quantile, device))
+        harness = Harness(target, [reference], simulator, request.fixed)
         options = harness.options()
         if mode.draws and not generators and _keeps_own_stream(reference):
             text = "Its draws do not follow from the seed that each shard is given"
             raise violation(harness, Failure(options.replicated(), reference, text), _OWN_STREAM)
         if coverage is not None and not coverage.gradients:
             gradients = False
-        trials = list(_check_streams(harness, gradients))
+        trials = list(_check_streams(harness, gradients, replaceable))
     if coverage is None:
         coverage = coverage_of(harness, options, trials)
         coverage.untested = ["values against one process, as the kernel's draws cannot be replaced"]
     elif not mode.draws:
-        coverage.untested.append("random numbers: the sample's call draws none")
+        coverage.untested = [*dict.fromkeys((*coverage.untested, _DRAWS_NONE))]
     return coverage

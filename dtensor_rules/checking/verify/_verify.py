@@ -1,19 +1,27 @@
 """Checks a rule in one process."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dtensor_rules._compat.simulation import ThreadMode
 from dtensor_rules._errors import RuleViolation, ShardingError
+from dtensor_rules._schema import own_op_or
+from dtensor_rules.checking.child._children import NoChild
+from dtensor_rules.checking.child._experiments import has_autograd
+from dtensor_rules.checking.child._supervisor import progress
 from dtensor_rules.checking.oracle._reference import AFTERWARDS
-from dtensor_rules.checking.oracle._sample import Sample, same_values, take_sample
+from dtensor_rules.checking.oracle._sample import MAX_ELEMENTS, Sample, same_values
 from dtensor_rules.checking.simulator import _gradients
-from dtensor_rules.checking.simulator._harness import Harness, open_harness
+from dtensor_rules.checking.simulator._harness import Harness
+from dtensor_rules.checking.simulator._request import ProvenValues, Request
 from dtensor_rules.checking.simulator._target import Target, ruled_target
 from dtensor_rules.checking.simulator._trials import Options, Trial
 from dtensor_rules.checking.simulator._violation import problem_of, violation
+from dtensor_rules.checking.simulator._zipped import dependence
 from dtensor_rules.checking.verify._coverage import Coverage, coverage_of
 from dtensor_rules.checking.verify._cures import cure, found_by_search
 from dtensor_rules.checking.verify._random import verify_random
@@ -26,6 +34,10 @@ _CATCH_ALL = (
 )
 _NO_BACKWARD = "gradients, as the backward pass cannot run on DTensors "
 _NO_GRADIENTS = "gradients, as the op gives none in one process"
+_NO_CHILD = (
+    "most other values than the sample's, which could crash the caller. A fork cannot run this "
+    "call, nor can a new interpreter: {}. Define the kernel in a module that can be imported"
+)
 
 
 def _options(harness: Harness, role: str = "") -> Options:
@@ -64,54 +76,142 @@ def _require_constants(harness: Harness, options: Options) -> None:
                 )
 
 
+def _require_independence(harness: Harness, options: Options) -> None:
+    if options.rule.zipped and (problem := dependence(harness.references)):
+        advice = (
+            "Each element is split in its own way, so a statistic over all of them, such as a "
+            "global norm, would be wrong. Compute that outside and pass it in, or remove `zip`."
+        )
+        op = harness.target.name
+        raise RuleViolation(
+            f"{op}: the rule says zip, but the elements of the lists depend on each other.\n"
+            f"{problem}.\n{advice}",
+            op=op,
+            problem=problem,
+            cure=advice,
+        )
+
+
 def _check_results(harness: Harness) -> Coverage:
     options = _options(harness)
     _require_constants(harness, options)
+    _require_independence(harness, options)
     trials = options.all()
     _require(harness, trials)
     return coverage_of(harness, options, trials)
 
 
-def _check_gradients(harness: Harness, coverage: Coverage, required: bool) -> None:
-    role = f", which autograd calls for {harness.target.name}"
-    for inner in _gradients.inner_harnesses(harness):
-        options = _options(inner, role)
-        pairs = options.pairs() if inner.target.name not in coverage.backward_ops else ()
-        _require(inner, [options.replicated(), *options.singles(), *pairs], role)
-        if inner.target.name not in coverage.backward_ops:
-            coverage.backward_ops.append(inner.target.name)
-    failure = harness.first_failure(_gradients.trials_of(harness))
-    if failure is None:
-        coverage.gradients = [harness.sample.labels[i] for i in harness.given.wanted]
-    elif required or failure.backward_op is None or failure.backward_op in rules():
-        raise violation(harness, failure, cure(harness, failure))
+def _check_backward_op(inner: Harness, role: str, with_pairs: bool) -> None:
+    options = _options(inner, role)
+    pairs = options.pairs() if with_pairs else ()
+    _require(inner, [options.replicated(), *options.singles(), *pairs], role)
+
+
+@dataclass
+class _Report:
+    coverage: Coverage
+    warnings: list[str] = field(default_factory=list)
+    # From a child that has no autograd, for the caller to compare gradients on.
+    values: ProvenValues | None = None
+
+    def warn(self, text: str) -> None:
+        self.coverage.untested.append(text)
+        self.warnings.append(text)
+
+
+@dataclass(frozen=True)
+class _Verification:
+    """With `passed`, a child has checked the results, and only the gradients are left."""
+
+    request: Request
+    rule: RuleLike | None
+    collective: Collective | None
+    gradients: bool | None
+    passed: _Report | None = None
+
+    def target(self) -> Target:
+        target = ruled_target(self.request.subject, self.rule, self.collective)
+        # The autograd of a repaired op runs on the shards, as a wrapped function's does.
+        return target.as_function() if target.op and is_repaired(target.op) else target
+
+    def __call__(self) -> _Report:
+        target = self.target()
+        sample = self.request.sample(target)
+        checked = target.model.source.for_call(sample.args, sample.kwargs)
+        sample.scratch = checked.named("scratch")
+        if not checked.has("random"):
+            return self._check(target, sample, None)
+        reports: list[_Report] = []
+
+        def check_values(mode: Callable[[], ThreadMode]) -> Coverage:
+            reports.append(self._check(target, sample, mode))
+            return reports[-1].coverage
+
+        gradients = self.gradients if has_autograd() else False
+        coverage = verify_random(self.request, target, sample, gradients, check_values)
+        return reports[-1] if reports else _Report(coverage)
+
+    def _check(
+        self, target: Target, sample: Sample, mode: Callable[[], ThreadMode] | None
+    ) -> _Report:
+        asked = [i for i, tensor in enumerate(sample.tensors) if tensor.requires_grad]
+        required = bool(self.gradients or asked)
+        proven = self.passed.values if self.passed else None
+        with self.request.harness(target, sample, mode, proven) as harness:
+            if self.passed:
+                report = _Report(copy.deepcopy(self.passed.coverage))
+            elif harness.target.op is not target.op and self.rule is None:
+                raise RuleViolation(f"{target.name}: its rule is never used. {_CATCH_ALL}")
+            else:
+                report = _Report(_check_results(harness))
+                if harness.target.op is not target.op:
+                    report.coverage.untested.append(f"the rule under register. {_CATCH_ALL}")
+            if self.gradients is False:
+                return report
+            if not has_autograd():
+                report.values = ProvenValues.of(harness)
+            elif own := _gradients.harness_for(harness, asked):
+                self._check_gradients(own, report, required)
+            elif self.gradients:
+                report.warn(_NO_GRADIENTS)
+            elif required:
+                report.coverage.untested.append(_NO_GRADIENTS)
+        return report
+
+    def _check_gradients(self, harness: Harness, report: _Report, required: bool) -> None:
+        coverage, role = report.coverage, f", which autograd calls for {harness.target.name}"
+        for inner in _gradients.inner_harnesses(harness):
+            new = inner.target.name not in coverage.backward_ops
+            check = functools.partial(_check_backward_op, role=role, with_pairs=new)
+            inner.in_fork(check) if self.passed else check(inner)
+            coverage.backward_ops += [inner.target.name] * new
+        failure = harness.first_failure(_gradients.trials_of(harness))
+        if failure is None:
+            coverage.gradients = [harness.sample.labels[i] for i in harness.given.wanted]
+        elif required or failure.backward_op is None or failure.backward_op in rules():
+            raise violation(harness, failure, cure(harness, failure))
+        else:
+            problem = problem_of(failure).partition("\n")[0]
+            report.warn(f"{_NO_BACKWARD}({problem}). {cure(harness, failure)}")
+
+
+def _in_child(verification: _Verification) -> tuple[_Report, bool]:
+    return verification(), has_autograd()
+
+
+def _run(verification: _Verification, target: Target) -> _Report:
+    try:
+        report, complete = verification.request.in_child(
+            target, functools.partial(_in_child, verification)
+        )
+    except NoChild as why:
+        reason = str(why)
     else:
-        problem = problem_of(failure).partition("\n")[0]
-        coverage.untested.append(f"{_NO_BACKWARD}({problem}). {cure(harness, failure)}")
-
-
-def _check(
-    target: Target,
-    sample: Sample,
-    own_rule: bool,
-    gradients: bool | None,
-    fixed: str | Iterable[str],
-    rtol: float | None,
-    mode: Callable[[], ThreadMode] | None,
-) -> Coverage:
-    asked = [i for i, tensor in enumerate(sample.tensors) if tensor.requires_grad]
-    required = bool(gradients or asked)
-    with open_harness(target, sample, fixed, rtol, mode) as harness:
-        if harness.target.op is not target.op and own_rule:
-            raise RuleViolation(f"{target.name}: its rule is never used. {_CATCH_ALL}")
-        coverage = _check_results(harness)
-        if harness.target.op is not target.op:
-            coverage.untested.append(f"the rule under register. {_CATCH_ALL}")
-        if gradients is not False and (own := _gradients.harness_for(harness, asked)):
-            _check_gradients(own, coverage, required)
-        elif gradients is not False and required:
-            coverage.untested.append(_NO_GRADIENTS)
-    return coverage
+        done = complete or verification.gradients is False
+        return report if done else replace(verification, passed=report)()
+    report = verification()
+    report.warn(_NO_CHILD.format(reason))
+    return report
 
 
 def verify(
@@ -124,6 +224,7 @@ def verify(
     gradients: bool | None = None,
     fixed: str | Iterable[str] = (),
     rtol: float | None = None,
+    max_elements: int = MAX_ELEMENTS,
 ) -> Coverage:
     """Tries all that a rule allows on simulated ranks, and compares with one process.
 
@@ -136,19 +237,17 @@ def verify(
     at all. ``gradients=False`` leaves them out.
 
     Other values than the sample's are tried too, except in the tensors that ``fixed`` names.
-    ``rtol`` replaces the tolerance that follows from the dtypes.
+    ``rtol`` replaces the tolerance that follows from the dtypes. A sample whose arguments, or
+    whose results, have more than ``max_elements`` is refused.
+
+    The kernel runs in a child process, so a crash is a violation and side effects are lost.
     """
-    target = ruled_target(op, rule, collective)
-    if target.op is not None and is_repaired(target.op):
-        target = target.as_function()  # its autograd runs on the shards, as a wrapped function's
-    sample = take_sample(target.signature, args, kwargs)
-    checked = target.model.source.for_call(sample.args, sample.kwargs)
-    sample.scratch = checked.named("scratch")
-    check = functools.partial(_check, target, sample, rule is None, gradients, fixed, rtol)
-    coverage = (
-        verify_random(target, sample, gradients, check) if checked.has("random") else check(None)
-    )
-    for text in coverage.untested:
-        if text.startswith(_NO_BACKWARD) or (gradients and text == _NO_GRADIENTS):
-            warnings.warn(f"{target.name}: verify did not test {text}", stacklevel=2)
-    return coverage
+    subject = own_op_or(op) if rule is None else op
+    request = Request(subject, args, kwargs, fixed, rtol, max_elements)
+    verification = _Verification(request, rule, collective, gradients)
+    target = verification.target()
+    with progress(f"verify {target.name}"):
+        report = _run(verification, target)
+    for text in report.warnings:
+        warnings.warn(f"{target.name}: verify did not test {text}", stacklevel=2)
+    return report.coverage
