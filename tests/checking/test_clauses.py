@@ -149,3 +149,59 @@ def test_infer_declares_what_a_function_writes_to(capsys):
 
     dr.infer(step, (randn(6, 4), randn(6, 4)))
     assert capsys.readouterr().out.endswith('mutates=["p"])\n')
+
+
+def _drop_path(x):
+    return x * x.new_empty(len(x), 1).bernoulli_(0.5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _drop_path,
+        lambda x: _drop_path(F.dropout(x, 0.2)),
+        lambda x: x * torch.randint(2, (len(x), 1)),
+    ],
+    ids=["drop-path", "after dropout", "draws that cannot be replaced"],
+)
+def test_one_draw_must_not_serve_several_shards(function):
+    options = {"gradients": False}
+    rejects(function, (randn(4, 4),), RANDOM, "n is split[\\s\\S]*one draw", **options)
+    assert dr.verify(function, (randn(4, 4),), rule="x[m _] -> [m _]; random", **options).trials
+
+
+def test_a_mask_must_not_be_drawn_for_each_term_of_a_sum():
+    rule = "x[_ k] -> sum[_]; random"
+    rejects(lambda x: F.dropout(x.sum(1), 0.5), (torch.zeros(6, 4),), rule, "one draw of shape 6")
+
+
+def test_the_elements_of_zip_must_not_depend_on_each_other():
+    def clip(gs, limit):
+        norm = torch.stack([g.norm() for g in gs]).norm()
+        return [g * (limit / norm).clamp(max=1) for g in gs]
+
+    def clip_each(gs, limit):
+        return [clip([g], limit)[0] for g in gs]
+
+    args, rule = ([randn(4), randn(6)], 9.0), "gs[_] -> [_]; zip"
+    rejects(clip, args, rule, r"depend on each other.*\n.*result 0\[0\] is wrong")
+    assert dr.verify(clip_each, args, rule=rule).trials
+    assert "the sample has only one" in str(dr.verify(clip, ([randn(4)], 9.0), rule=rule))
+
+
+@pytest.mark.parametrize(("right", "wrong"), [("whole", "term"), ("term", "whole")])
+def test_the_cure_for_a_wrong_backward_clause_is_the_other(right, wrong):
+    class Total(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, shard):
+            ctx.shard = shard
+            return shard.all_reduce(x.clone(), "m")
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad if right == "whole" else ctx.shard.all_reduce(grad.clone(), "m"), None
+
+    options = {"collective": lambda shard, x: Total.apply(x.sum(0), shard)}
+    args, rule = (lambda x: x.sum(0), (randn(4, 2),)), "x[m _] -> [_]; collective m; backward "
+    rejects(*args, rule + wrong, f"write `backward {right}` in place of", **options)
+    assert dr.verify(*args, rule=rule + right, **options).gradients == ["x"]

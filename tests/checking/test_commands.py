@@ -60,6 +60,7 @@ def test_json_is_all_that_stdout_holds(tmp_path, capfd, monkeypatch):
         ([LINEAR, "x=3x5", *SAMPLE[1:]], "fails on the sample itself"),
         ([LINEAR, "x=3x4:2..1", *SAMPLE[1:]], "is empty"),
         ([LINEAR, "x=999999x999999", *SAMPLE[1:]], "too large"),
+        ([LINEAR, *SAMPLE, "--max-elements", "21"], "22 elements, and the limit is 21"),
         ([LINEAR, *SAMPLE, "--device", "abacus"], "device abacus"),
         ([LINEAR, "--sample", "missing.pt"], "cannot read missing.pt"),
         ([LINEAR, "--sample", __file__], "not a file of plain tensors"),

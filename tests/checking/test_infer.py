@@ -59,6 +59,21 @@ CASES = {
     ),
     "a test": (lambda x: x.isinf().any(), (randn(5),), "x[...] -> max[]"),
     "dim argument": (ops.softmax, (randn(2, 4, 3), 1), "x[... _@dim ...] -> [... _ ...]"),
+    "a dim argument of any name": (
+        lambda x, along: x.cumsum(along).exp(),
+        (randn(2, 3), 1),
+        "x[... _@along ...] -> [... _ ...]",
+    ),
+    "an argument that is named dim, and is none": (
+        lambda x, dim: x.exp() / dim,
+        (randn(2, 3), 1),
+        "x[...] -> [...]",
+    ),
+    "an offset that equals a size by chance": (
+        lambda x, seen: x + torch.arange(seen, seen + len(x)).sin(),
+        (randn(4), 4),
+        "x[m] -> [m]; seen += offset(m)",
+    ),
     "packed": (ops.packed, (randn(3, 8),), "x[... (2 n)] -> [... n]"),
     "blocks": (ops.quantize, (randn(3, 24),), "x[... (n 4)] -> [... (n 4)], [... n]"),
     "size argument": (

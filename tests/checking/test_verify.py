@@ -144,11 +144,17 @@ def test_a_term_may_overflow_where_the_sum_does_not():
 
 
 def test_ignored_targets():
-    def padded(x, target, pad_id):
-        return F.cross_entropy(x, target, ignore_index=pad_id)
+    def padded(x, target, blank):
+        return F.cross_entropy(x, target, ignore_index=blank)
 
     args, rule = (randn(4, 3), torch.tensor([1, 2, 2, 2])), "x[m _], target[m] -> mean[]"
     rejects(padded, (*args, 0), rule)
+    assert (
+        "rescaled values"
+        in dr.verify(
+            lambda x, target, ignore_rows: F.cross_entropy(x, target), (*args, 9), rule=rule
+        ).samples
+    )
     coverage = dr.verify(lambda x, target: F.cross_entropy(x, target), args, rule=rule)
     assert "values of target that the op ignores" in str(coverage)
 
@@ -177,6 +183,20 @@ def test_honest_rounding_passes_where_the_kernel_is_narrower_than_its_dtype():
 
     args = randn(4, 64).float(), randn(64, 4).float()
     assert dr.verify(product, args, rule="x[_ k], w[k _] -> sum[_ _]").trials
+
+
+def test_a_kernel_that_rounds_its_inputs_to_tf32_passes():
+    def product(x, w):
+        x, w = ((t.view(torch.int32) & ~0x1FFF).view(torch.float32) for t in (x, w))
+        return x @ w
+
+    args = randn(4, 16).float(), randn(16, 4).float()
+    assert dr.verify(product, args, rule="x[_ _], w[_ _] -> [_ _]; linear x").trials
+    rejects(lambda x, w: product(x, w) + 0.1, args, "x[_ _], w[_ _] -> [_ _]; linear x")
+
+
+def test_a_function_that_skips_nans_gets_one():
+    rejects(lambda x: x.nanmean(1), (randn(3, 4),), "x[m n] -> mean[m]", "values with a NaN do not")
 
 
 def test_a_result_that_is_all_cancellation_passes():
@@ -408,6 +428,20 @@ def test_other_dtypes(dtype):
         (ops.mean, (3,), {"rule": "x[_] -> []"}, dr.ShardingError, "must hold tensors"),
         (ops.mean, (randn(3).to("meta"),), {"rule": "x[_] -> []"}, dr.ShardingError, "x is sparse"),
         (ops.mean, (randn(3), 1), {"rule": "x[_] -> []"}, dr.ShardingError, "on the sample itself"),
+        (
+            ops.mean,
+            (torch.ones(1).expand(1 << 25),),
+            {"rule": "x[_] -> []"},
+            dr.ShardingError,
+            "limit is 8,388,608",
+        ),
+        (
+            lambda x: x.outer(x),
+            (randn(4),),
+            {"rule": "x[_] -> [_ _]", "max_elements": 15},
+            dr.ShardingError,
+            "results have 16 elements",
+        ),
         (ops.mean, (randn(3),), {"rule": "x[_] -> []", "fixed": "y"}, dr.ShardingError, "'y'"),
     ],
 )

@@ -1,12 +1,13 @@
 """Checks on real ranks: DTENSOR_RULES_CHECK, and assert_matches_one_process."""
 
+import functools
 import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_rules as dr
 from dtensor_rules.testing import assert_matches_one_process
@@ -52,7 +53,14 @@ def test_a_fault_that_only_one_rank_sees_raises_on_all(make_mesh, checking):
 
 def _lookup(mesh, ids):
     """Under this rule each rank looks in its own rows, which only the last id is beyond."""
-    kernel = Kernel("lookup(Tensor table, Tensor ids) -> Tensor", lambda table, ids: table[ids])
+
+    def lookup(table, ids):
+        # On a GPU, indexing would end the context and raise nothing here.
+        if (largest := int(ids.max())) >= len(table):
+            raise IndexError(f"index {largest} is out of bounds")
+        return table[ids]
+
+    kernel = Kernel("lookup(Tensor table, Tensor ids) -> Tensor", lookup, fake=False)
     dr.register(kernel.op, "table[m d], ids[m] -> [m d]")
     return kernel.op, [spread(t, mesh, Shard(0)) for t in (randn(8, 3), torch.tensor(ids))]
 
@@ -127,6 +135,74 @@ def test_only_the_first_use_of_a_right_plan_is_checked(mesh, checking, dtype):
     assert kernel.op(spread(X.to(dtype), mesh, Partial()), *whole).placements == (Partial(),)
 
 
+def test_the_masked_output_of_a_vocabulary_parallel_embedding_passes(mesh, checking, caplog):
+    table, ids = randn(8, 6), torch.tensor([0, 7, 3, 3, 5])
+    double = dr.wrap(lambda x: x * 2, "x[m _] -> [m _]")
+    norm = functools.partial(F.rms_norm, normalized_shape=(6,), eps=1e-6)
+    for ours, whole in ((double, double), (lambda x: dr.ops.rms_norm(x, None, 1e-6), norm)):
+        hidden = F.embedding(spread(ids, mesh, Replicate()), spread(table, mesh, Shard(0)))
+        assert_same(ours(hidden), whole(table[ids]))
+    assert "skips" not in caplog.text
+
+
+def _in_tf32(x, w):
+    """As cuBLAS may, it takes a faster kernel for some shapes."""
+    if x.shape[1] < 10:
+        x, w = ((t.view(torch.int32) & ~0x1FFF).view(torch.float32) for t in (x, w))
+    return (x.double() @ w.double().T).float()
+
+
+def test_tf32_passes_where_torch_allows_it(mesh, checking):
+    args, rule = _split_along_k(mesh, torch.float32)[:2], "x[m k], w[n k] -> sum[m n]"
+    with pytest.raises(dr.RuleViolation, match="result 0 is wrong"):
+        dr.wrap(_in_tf32, rule)(*args)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert_same(dr.wrap(_in_tf32, rule)(*args), (X @ W.T).float(), atol=2e-2, rtol=0)
+        with pytest.raises(dr.RuleViolation, match="result 0 is wrong"):
+            dr.wrap(_in_tf32, rule.replace("sum", "mean"))(*args)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_it_names_an_argument_that_differs_among_the_ranks(mesh, checking):
+    def scale(x, by):
+        return x / by
+
+    x = spread(X, mesh, Shard(1))
+    norm = x.to_local().norm()
+    own = DTensor.from_local(norm, mesh, [Replicate()])
+    for given, by, cause in (
+        (x, float(norm), r"by differs among the ranks: here it is \d"),
+        (x, norm, "The plain tensor by differs"),
+        (x, own, "The replicas of by differ"),
+        (
+            spread(X, mesh, Replicate()),
+            float(norm),
+            "result 0 differs among the ranks.\nby differs",
+        ),
+    ):
+        with pytest.raises(dr.RuleViolation, match=cause):
+            dr.wrap(scale, "x[...] -> [...]")(given, by)
+    noting = dr.wrap(lambda x, note: x * 2, "x[...] -> [...]")
+    assert_same(noting(x, dist.get_rank()), 2 * X)
+
+
+def test_a_modules_buffers_are_compared_and_updated_once(mesh, checking, device):
+    norm, alone = (torch.nn.BatchNorm1d(10, affine=False).to(device, X.dtype) for _ in range(2))
+    result = dr.wrap(norm, "input[_ _] -> [_ _]")(spread(X, mesh, Shard(1)))
+    assert_same(result, alone(X.to(device)))
+    torch.testing.assert_close(norm.state_dict(), alone.state_dict())
+
+    def observe(x):
+        total.add_(x.sum())
+        return x * 2
+
+    total = torch.zeros((), dtype=X.dtype, device=device)
+    with pytest.raises(dr.RuleViolation, match="the function's own total is"):
+        dr.wrap(observe, "x[...] -> [...]")(spread(X, mesh, Shard(1)))
+
+
 def test_it_is_off_by_default(mesh):
     op, args = _linear(NAIVE).op, _split_along_k(mesh)
     with collectives():
@@ -180,6 +256,11 @@ def test_the_assertion_tries_all_that_the_rule_allows(make_mesh, device):
     assert_matches_one_process(_linear(RIGHT).op, args, mesh=make_mesh((2, 2)))
     with pytest.raises(dr.RuleViolation, match="when k is split over 4 ranks"):
         assert_matches_one_process(_linear(NAIVE).op, args)
+
+
+def test_the_assertion_takes_cpu_tensors_and_a_rate_of_zero():
+    step = dr.wrap(lambda p, g, lr: p - lr * g, "p[...], g[...] -> [...]")
+    assert_matches_one_process(step, (X, X.cos(), 0.0))
 
 
 def test_the_assertion_raises_on_all_ranks_if_the_kernel_does_on_one(mesh):

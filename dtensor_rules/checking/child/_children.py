@@ -4,7 +4,9 @@ A fork is quick and has all that the caller has defined, but cannot use a GPU, o
 caller has started. A new interpreter can, if the check can be sent to it.
 """
 
+import contextlib
 import functools
+import importlib
 import os
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -12,12 +14,15 @@ from typing import IO, Any, TypeVar
 
 import torch
 
-from dtensor_rules._compat import dispatcher
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.checking.child._experiments import Crashed, History, serve
 from dtensor_rules.checking.child._interpreter import CannotSend, Parcel
 from dtensor_rules.checking.child._settings import ThreadSettings
-from dtensor_rules.checking.child._supervisor import GUESS_TIME_LIMIT, supervise
+from dtensor_rules.checking.child._supervisor import (
+    GUESS_TIME_LIMIT,
+    imported_by_children,
+    supervise,
+)
 from dtensor_rules.doctor._isolation import TIME_LIMIT, fork
 
 _T = TypeVar("_T")
@@ -52,7 +57,9 @@ def in_fork(
     first_limit: float = TIME_LIMIT,
 ) -> _T:
     """`answer` runs in the caller, for each question that the child asks."""
-    dispatcher.import_what_probes_need()
+    while imported_by_children:
+        with contextlib.suppress(ImportError):  # some are made at run time
+            importlib.import_module(imported_by_children.pop(0))
     check = functools.partial(_with_settings, ThreadSettings.current(device), check)
 
     def start(connection: Connection, known: History, stderr: IO[bytes]) -> int:

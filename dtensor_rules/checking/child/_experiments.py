@@ -15,10 +15,10 @@ import os
 import pickle
 import sys
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -41,6 +41,7 @@ class Message(enum.Enum):
     KEEP = enum.auto()  # ends an experiment, with its result
     BROKEN = enum.auto()  # why the device is of no more use
     ASK = enum.auto()  # a question that the caller answers
+    IMPORTED = enum.auto()  # the parts of torch that the check has loaded
     RETURN = enum.auto()
     RAISE = enum.auto()
 
@@ -60,7 +61,10 @@ class _Child:
     history: History
     device: torch.device
     has_autograd: bool
-    numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+    # The keys of the experiments that are running, each with a counter for what it starts.
+    scopes: list[tuple[Hashable, Iterator[int]]] = field(
+        default_factory=lambda: [((), itertools.count())]
+    )
 
     def send(self, message: Message, value: object = None) -> None:
         try:
@@ -99,15 +103,21 @@ def history() -> History:
     return _child.history if _child else History()
 
 
-def next_number() -> int:
-    """For keys: every child of one check counts alike."""
-    return next(_child.numbers) if _child else 0
+def next_key() -> Hashable:
+    """The same in every child of a check, whichever experiments it skips."""
+    if _child is None:
+        return None
+    outer, numbers = _child.scopes[-1]
+    return outer, next(numbers)
 
 
 def experiment(
     key: Hashable, run: Callable[[], _T], *, keep: bool = False, guess: bool = False
 ) -> _T:
-    """With `keep`, the result must pickle. A `guess` is given less time to return."""
+    """With `keep`, the result must pickle.
+
+    A `guess` is given less time to return, and takes the blame for the experiments inside it.
+    """
     if _child is None:
         on_experiment.get()()
         return run()
@@ -117,14 +127,30 @@ def experiment(
         known: _T = _child.history.results[key]
         return known
     _child.send(Message.START, (key, guess))
+    _child.scopes.append((key, itertools.count()))
     ending: tuple[Message, object] = Message.END, None
     try:
         result = run()
         ending = (Message.KEEP, result) if keep else ending
         return result
     finally:
+        _child.scopes.pop()
         _child.require_device()
         _child.send(*ending)
+
+
+def guessed(run: Callable[[], _T], on_crash: _T) -> _T:
+    """For calls that nothing vouches for, which only a child may make. The result must pickle."""
+    assert _child is not None
+    try:
+        return experiment((run.__qualname__, next_key()), run, keep=True, guess=True)
+    except Crashed:
+        return on_crash
+
+
+def end_as_corrupted() -> NoReturn:
+    print("A kernel has written outside its own tensors.", file=sys.__stderr__, flush=True)
+    os.abort()
 
 
 def ask_caller(question: object) -> Any:
@@ -194,10 +220,13 @@ def serve(
 ) -> None:
     """All that a child does."""
     global _child
+    modules = set(sys.modules)
     _child = _Child(connection, known, device, _autograd_runs())
     try:
         ending = Message.RETURN, check()
     except BaseException as error:
         ending = Message.RAISE, Raised.of(error)
     flush_output()
+    new = [name for name in list(sys.modules) if name.startswith("torch.") and name not in modules]
+    _child.send(Message.IMPORTED, new)
     _child.send(*ending)

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import select
 import signal
 import sys
 import tempfile
@@ -30,9 +31,16 @@ from dtensor_rules.doctor._isolation import TIME_LIMIT, reap
 GUESS_TIME_LIMIT = 10.0
 _SLOWDOWN = 20
 _POLL_SECONDS = 0.5
+_BATCH_SECONDS = 0.005  # to wake for each message would slow the child down
 _QUIET_SECONDS = 2.0
 _MAX_LAST_WORDS = 200
 _OUR_ERRORS = (LoadError, RuleError, RuleViolation, ShardingError)
+# Torch loads seconds' worth of modules on first use, which each fork would load again.
+imported_by_children: list[str] = []
+
+
+class NeverStarted(Exception):
+    """A child has ended before its first experiment. The text is a predicate for "it ..."."""
 
 
 class Start(Protocol):
@@ -75,28 +83,31 @@ class _Watch:
         self._known, self._answer, self._first_limit = known, answer, first_limit
         self._running: list[_Running] = []
         self._last: Hashable = None  # to finish without a result to keep
-        self._slowest = 0.0
-        self._advanced = False
+        self._slowest: float | None = None
+        self.advanced = False  # the next child would skip an experiment that this one ran
         self.ending: tuple[Message, Any] | None = None
         self.fault: Crashed | None = None  # one that is certain to be the running experiment's
 
     def follow(self, pid: int, connection: Connection) -> None:
-        heard = time.monotonic()
+        heard, poller = time.monotonic(), select.poll()
+        poller.register(connection, select.POLLIN)
         while self.ending is None and self.fault is None:
-            if connection.poll(_POLL_SECONDS):
+            if poller.poll(0):
                 try:
                     message, value = pickle.loads(connection.recv_bytes())
                 except (EOFError, OSError):
                     return
                 self._take(message, value, connection)
                 heard = time.monotonic()
-            elif _has_ended(pid) and not connection.poll():
+            elif poller.poll(_POLL_SECONDS * 1000):
+                time.sleep(_BATCH_SECONDS)
+            elif _has_ended(pid) and not poller.poll(0):
                 return
             elif time.monotonic() - heard > (limit := self._time_limit()):
                 self.fault = Hung(f"did not return in {limit:.0f} s")
 
     def _time_limit(self) -> float:
-        if not self._slowest:
+        if self._slowest is None:
             return self._first_limit
         guess = any(it.guess for it in self._running)
         return max(GUESS_TIME_LIMIT if guess else TIME_LIMIT, _SLOWDOWN * self._slowest)
@@ -107,14 +118,18 @@ class _Watch:
             on_experiment.get()()
         elif message in (Message.END, Message.KEEP):
             done = self._running.pop()
-            self._slowest = max(self._slowest, time.monotonic() - done.since)
+            self._slowest = max(self._slowest or 0.0, time.monotonic() - done.since)
+            if any(it.guess for it in self._running):
+                return
             if message is Message.KEEP:
-                self._known.results[done.key], self._advanced = value, True
+                self._known.results[done.key], self.advanced = value, True
             else:
                 self._last = done.key
         elif message is Message.ASK:
             assert self._answer is not None
             connection.send(self._answer(value))
+        elif message is Message.IMPORTED:
+            imported_by_children.extend(value)
         elif message is Message.BROKEN:
             self.fault = Crashed(f"left the device unusable ({value})")
         else:
@@ -124,18 +139,19 @@ class _Watch:
         """An earlier experiment may have corrupted memory. So the running one is to blame only if
         none ran before it that the next child would skip.
         """
-        suspect = self._running[-1].key if self._running else self._last
-        if self._advanced and not (self.fault and self._running):
+        suspects = [it for it in self._running if it.guess] or self._running[-1:]
+        suspect = suspects[0].key if suspects else self._last
+        if self.advanced and not (self.fault and self._running):
             return
         if suspect is None:
-            raise death
+            raise NeverStarted(str(death))
         self._known.crashes[suspect] = death
 
 
 def supervise(
     start: Start, first_limit: float, answer: Callable[[Any], object] | None = None
 ) -> Any:
-    """What the check returns or raises. Raises `Crashed` if a child dies before any experiment.
+    """What the check returns or raises. Raises `NeverStarted` if a child ends before it begins.
 
     `first_limit` is the time that a child gets for its first experiment.
     """
@@ -156,11 +172,15 @@ def supervise(
             stderr.seek(0)
             printed = stderr.read().decode(errors="replace")
         if watch.ending is not None:
-            print(printed, end="", file=sys.stderr)
             message, value = watch.ending
+            expected = message is Message.RETURN or isinstance(value.error, _OUR_ERRORS)
+            # Corrupted memory may raise anything. An error that is real will come again.
+            if not expected and watch.advanced:
+                continue
+            print(printed, end="", file=sys.stderr)
             if message is Message.RETURN:
                 return value
-            raise value.rebuilt(with_traceback=not isinstance(value.error, _OUR_ERRORS))
+            raise value.rebuilt(with_traceback=not expected)
         last_words = printed.strip().rpartition("\n")[2][:_MAX_LAST_WORDS]
         death += f", after printing {last_words!r}" if last_words else ""
         watch.blame(watch.fault or Crashed(death))

@@ -99,9 +99,9 @@ class State:
         captured = [(name, tensor, False) for name, tensor in self._captured.items()]
         owned = [found for owner in self._owners for found in _attributes(*owner)]
         for name, value, saved in (*captured, *owned):
-            if isinstance(value, torch.Tensor) and is_ordinary(value):
-                if not (value.requires_grad and value.is_leaf):
-                    yield STATE + name, value, saved
+            ordinary = isinstance(value, torch.Tensor) and is_ordinary(value)
+            if ordinary and not (value.requires_grad and value.is_leaf):
+                yield STATE + name, value, saved
 
     def now(self) -> "State":
         return State(self._function) if self._owners or self._captured else self

@@ -128,12 +128,13 @@ def require_true_strides(held: Sequence[Any]) -> None:
                 f"but {part.strides} on rank {rank}"
             )
         shape, order = part.local.shape, _dense_order(part.shape, part.strides)
-        if order is not None and part.local.numel() and len(shape) == len(part.shape):
-            if _dense_order(shape, part.local_strides) != [d for d in order if shape[d] > 1]:
-                raise Misshapen(
-                    f"states the strides {part.strides}, but rank {rank} holds a shard of "
-                    f"{shape_text(shape)} with the strides {part.local_strides}"
-                )
+        if order is None or not part.local.numel() or len(shape) != len(part.shape):
+            continue
+        if _dense_order(shape, part.local_strides) != [dim for dim in order if shape[dim] > 1]:
+            raise Misshapen(
+                f"states the strides {part.strides}, but rank {rank} holds a shard of "
+                f"{shape_text(shape)} with the strides {part.local_strides}"
+            )
 
 
 def _merge(

@@ -1,13 +1,14 @@
 """What a user has asked to check, in a form that can be sent to a child process."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
-from dtensor_rules._compat.simulation import ThreadMode
+from dtensor_rules._compat.simulation import ThreadMode, simulated_mesh
 from dtensor_rules._schema import is_op, resolve_op
 from dtensor_rules.checking.child._children import in_child
 from dtensor_rules.checking.child._experiments import packed, unpacked
@@ -26,6 +27,7 @@ from dtensor_rules.checking.simulator._target import Target
 from dtensor_rules.sharding.internals import Kwargs
 
 _T = TypeVar("_T")
+_USUAL_MESHES = ((2,), (3,), (4,), (5,), (6,), (2, 2), (2, 3), (3, 2))
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,10 @@ class Request:
     ) -> _T:
         """Raises NoChild if none can run the check."""
         sample = self.sample(target)
+        # These are cached, and a fork would make them anew for every check.
+        for shape in _USUAL_MESHES if sample.device.type == "cpu" else ():
+            for rank in range(math.prod(shape)):
+                simulated_mesh("cpu", shape, rank)
 
         def call_sample() -> None:
             with leaving_no_trace(sample.device), self.first_reference(target, sample):
