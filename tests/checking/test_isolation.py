@@ -44,7 +44,7 @@ ARGS = randn(2, 4), randn(4)
     ],
 )
 def test_a_crash_under_a_wrong_rule_is_a_violation(crash, death):
-    message = f"fails when n is split[\\s\\S]*{death}[\\s\\S]*passes on the sample: x.\\.\\.\\.., w"
+    message = f"fails when n is split[\\s\\S]*{death}[\\s\\S]*passes on the sample: x.m n., w.n."
     rejects(_trusting(crash), ARGS, "x[_ n], w[_] -> [_ n]", message)
 
 
@@ -73,7 +73,21 @@ def test_infer_outlives_a_corrupted_heap():
         return x.exp() * (w.exp() if x.shape[1] == len(w) else 1)
 
     calls = iter(range(10_000))
-    assert dr.infer(scale, (randn(4, 4), randn(4))) == dr.Rule("x[...], w[...] -> [...]")
+    assert dr.infer(scale, (randn(4, 4), randn(4))) == dr.Rule("x[m n], w[n] -> [m n]")
+
+
+def test_a_stray_write_into_the_sample_spoils_no_verdict():
+    x, w = randn(4, 4), randn(4)
+
+    def overrun():
+        ctypes.memset(x.data_ptr(), 0x40, 64)
+        raise ValueError("too late")
+
+    def scale(x, w):
+        return x.exp() * w.exp() if x.shape[-1:] == w.shape else overrun()
+
+    assert dr.infer(scale, (x, w), quiet=True) == dr.Rule("x[... n], w[n] -> [... n]")
+    assert torch.equal(x, randn(4, 4))
 
 
 def test_infer_outlives_a_call_that_never_returns(monkeypatch, capsys):
@@ -145,7 +159,7 @@ def test_an_op_and_its_rule_go_to_a_new_interpreter(tmp_path, monkeypatch):
     __import__("sent_ops")
     dr.register("sent::total", "x[m] -> [m]")
     # Only a child searches for a new rule.
-    rejects("sent::total", (randn(4),), None, r"passes on the sample: x.\.\.\.. -> sum")
+    rejects("sent::total", (randn(4),), None, r"passes on the sample: x.m. -> sum")
 
 
 def test_without_a_child_only_calls_that_the_rule_vouches_for_are_made(capsys):

@@ -1,4 +1,4 @@
-"""`verify` beyond the values of results: strides, a function's own state, and ranks without work."""
+"""`verify` beyond values: strides, a function's own state, and ranks without work."""
 
 import pytest
 import torch

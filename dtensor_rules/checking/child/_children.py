@@ -15,11 +15,12 @@ from typing import IO, Any, TypeVar
 import torch
 
 from dtensor_rules._errors import ShardingError
-from dtensor_rules.checking.child._experiments import Crashed, History, serve
+from dtensor_rules.checking.child._experiments import History, serve
 from dtensor_rules.checking.child._interpreter import CannotSend, Parcel
 from dtensor_rules.checking.child._settings import ThreadSettings
 from dtensor_rules.checking.child._supervisor import (
     GUESS_TIME_LIMIT,
+    NeverStarted,
     imported_by_children,
     supervise,
 )
@@ -94,7 +95,7 @@ def in_child(
         except SampleCrashes as crashes:
             crash = crashes
             break
-        except (SampleFails, Crashed) as fails:
+        except (SampleFails, NeverStarted) as fails:
             again = isinstance(fails, SampleHangs)
         call_sample()
         if not again:
@@ -105,8 +106,8 @@ def in_child(
         crash = crashes
     except SampleFails:
         why = "the sample's call fails there"
-    except Crashed as crashed:
-        why = f"that process {crashed}"
+    except NeverStarted as death:
+        why = f"that process {death}"
     except CannotSend as reason:
         why = str(reason)
     if crash is not None:

@@ -41,9 +41,11 @@ def _modules_behind(namespace: str, registrations: dict[str, dict[str, str]]) ->
     files = {place.rpartition(":")[0] for it in registrations.values() for place in it.values()}
     likely, compiled = [], []
     for name, module in list(sys.modules.items()):
-        file = str(getattr(module, "__dict__", {}).get("__file__"))
-        package = name.partition(".")[0]
-        if package == namespace or (file in files and name != "__main__"):
+        names = dict(getattr(module, "__dict__", {}))
+        file, package = str(names.get("__file__")), name.partition(".")[0]
+        defined = (it for it in names.values() if type(it) is torch.library.CustomOpDef)
+        registers = file in files or any(resolve_op(op).namespace == namespace for op in defined)
+        if package == namespace or (registers and name != "__main__"):
             likely.append(name)
         elif file.endswith(tuple(EXTENSION_SUFFIXES)) and package not in sys.stdlib_module_names:
             compiled.append(name)
@@ -73,7 +75,7 @@ def _packet(namespace: str, name: str) -> Any:
 
 def _dumps(value: object, namespaces: set[str]) -> bytes:
     """Lambdas and closures go by value, and ops by name. It adds those to `namespaces`."""
-    import cloudpickle
+    import cloudpickle  # type: ignore
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, item: object) -> Any:

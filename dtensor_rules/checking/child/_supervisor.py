@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import IO, Any, Protocol
 
 from tqdm import tqdm
@@ -74,6 +75,30 @@ def _has_ended(pid: int) -> bool:
         return True
 
 
+def _cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+class _Silence:
+    """How long a child has computed, or been blocked, without a word.
+
+    Waiting for a core does not count, so a busy machine finds the same rule.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self._pid, self.seconds = pid, 0.0
+        self._used: float | None = None
+
+    def extend(self) -> float:
+        before = self._used
+        with contextlib.suppress(OSError):  # it has just ended
+            self._used = _cpu_seconds(self._pid)
+        computed = 0 if before is None or self._used is None else self._used - before
+        self.seconds += computed or _POLL_SECONDS
+        return self.seconds
+
+
 class _Watch:
     """Follows one child."""
 
@@ -89,7 +114,7 @@ class _Watch:
         self.fault: Crashed | None = None  # one that is certain to be the running experiment's
 
     def follow(self, pid: int, connection: Connection) -> None:
-        heard, poller = time.monotonic(), select.poll()
+        silence, poller = _Silence(pid), select.poll()
         poller.register(connection, select.POLLIN)
         while self.ending is None and self.fault is None:
             if poller.poll(0):
@@ -98,12 +123,12 @@ class _Watch:
                 except (EOFError, OSError):
                     return
                 self._take(message, value, connection)
-                heard = time.monotonic()
+                silence = _Silence(pid)
             elif poller.poll(_POLL_SECONDS * 1000):
                 time.sleep(_BATCH_SECONDS)
             elif _has_ended(pid) and not poller.poll(0):
                 return
-            elif time.monotonic() - heard > (limit := self._time_limit()):
+            elif silence.extend() > (limit := self._time_limit()):
                 self.fault = Hung(f"did not return in {limit:.0f} s")
 
     def _time_limit(self) -> float:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from dtensor_rules.checking.child._experiments import guessed
 from dtensor_rules.checking.infer._draft import ELLIPSIS, Dim, Dims, Draft, factors_in
 from dtensor_rules.checking.oracle._sample import Sample
 from dtensor_rules.checking.simulator._harness import Harness
@@ -21,11 +22,15 @@ def _holds(harness: Harness, draft: Draft, needed: Sample, others: Iterable[Samp
     """The op must accept the `needed` sample. The `others` count where it accepts them."""
     if sum(tensor.numel() for tensor in needed.tensors) > _MAX_GROWN:
         return False
-    harness = harness.with_rule(draft)
-    first = harness.with_sample(needed)
-    if first is None or not first.passes() or not harness.passes():
-        return False
-    return all(other.passes() for other in map(harness.with_sample, others) if other is not None)
+    ruled = harness.with_rule(draft)
+
+    def run() -> bool:
+        first = ruled.with_sample(needed)
+        if first is None or not first.passes() or not ruled.passes():
+            return False
+        return all(other.passes() for other in map(ruled.with_sample, others) if other is not None)
+
+    return guessed(run, False)
 
 
 def _any_block(harness: Harness, draft: Draft, factor: str) -> Draft:
@@ -97,11 +102,14 @@ def _at_argument(harness: Harness, draft: Draft, parameter: Parameter, value: in
 
     first, *others = (moved(to) for to in range(-len(lead), len(lead)) if to % len(lead) != at)
     deeper = _with_leading_dim(moved(at), wider.operands).with_value(parameter, at + 1)
-    # An argument that names a dim makes the rule for the sample's dim wrong for another.
-    elsewhere = harness.with_rule(draft).with_sample(first)
-    if elsewhere is None or elsewhere.passes():
-        return None
-    return wider if _holds(harness, wider, first, [*others[-1:], deeper]) else None
+
+    def names_a_dim() -> bool:
+        """Then the rule for the sample's dim is wrong for another."""
+        elsewhere = harness.with_rule(draft).with_sample(first)
+        return elsewhere is not None and not elsewhere.passes()
+
+    holds = guessed(names_a_dim, False) and _holds(harness, wider, first, [*others[-1:], deeper])
+    return wider if holds else None
 
 
 def _with_leading_dim(sample: Sample, operands: Mapping[str, Dims]) -> Sample:

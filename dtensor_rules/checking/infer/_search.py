@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dtensor_rules.checking.child._experiments import guessed
 from dtensor_rules.checking.infer._splits import (
     Along,
     Candidate,
@@ -82,7 +83,7 @@ def _is_prime(number: int) -> bool:
 
 class Search:
     def __init__(self, harness: Harness, budget: int = SPLITS_TRIED) -> None:
-        self._bench, self._budget = harness, budget
+        self._harness, self._budget = harness, budget
         self._sample = harness.sample
         self._quick = most_telling(harness.references)
         self._lengths = lengths_of(self._sample)
@@ -216,7 +217,7 @@ class Search:
         """Tries several boundaries on all the samples."""
         common: dict[int, list[Combination]] = {}
         boundaries = {(1, size - 1), (-(-size // 2),), (size // 3, size // 3 + 1)}
-        for reference in references or (self._quick, *self._bench.references):
+        for reference in references or (self._quick, *self._harness.references):
             for inner in sorted(boundaries):
                 ways = try_split(reference, split, size, inner)
                 if ways is None or not all(ways.values()):
@@ -238,16 +239,29 @@ class Search:
             return (index, way.dim) not in self._taken
         return self._words.get(index, way) == way
 
+    def _has_no_effect(self, parameter: Parameter, value: int) -> bool:
+        def run() -> bool:
+            quick = self._quick
+            try:
+                outcome = quick.of(quick.sample.with_value(parameter, value)).outcome
+            except Exception:
+                return False
+            return quick.matches(outcome)
+
+        return guessed(run, False)
+
+    def _holds_on(self, sample: Sample, split: Candidate, factor: FoundFactor) -> bool:
+        def run() -> bool:
+            harness = self._harness.with_sample(sample)
+            found = harness and self._confirm(split, factor.size, harness.references)
+            return found is not None and found.ways == factor.ways
+
+        return guessed(run, False)
+
     def _without_idle_sizes(self, factor: FoundFactor) -> FoundFactor:
         """An argument may equal the factor's size by chance, and have no effect at all."""
-        quick = self._quick
         for parameter in factor.split.sizes:
-            sample = quick.sample.with_value(parameter, factor.size - 1)
-            try:
-                outcome = quick.of(sample).outcome
-            except Exception:
-                continue
-            if quick.matches(outcome):
+            if self._has_no_effect(parameter, factor.size - 1):
                 rest = tuple(other for other in factor.split.sizes if other != parameter)
                 factor = self._confirm(replace(factor.split, sizes=rest), factor.size) or factor
         return factor
@@ -269,10 +283,8 @@ class Search:
                 torch.cat([t] * factor.size, dim) if own == name else t
                 for own, t in zip(sample.names, sample.tensors, strict=True)
             ]
-            if harness := self._bench.with_sample(sample.with_tensors(tensors)):
-                wider = replace(split, dims=(*split.dims, (name, Along(dim))))
-                found = self._confirm(wider, factor.size, harness.references)
-                if found is not None and found.ways == factor.ways:
-                    self._taken.add((name, dim))
-                    factor = replace(factor, broadcasts=(*factor.broadcasts, (name, dim)))
+            wider = replace(split, dims=(*split.dims, (name, Along(dim))))
+            if self._holds_on(sample.with_tensors(tensors), wider, factor):
+                self._taken.add((name, dim))
+                factor = replace(factor, broadcasts=(*factor.broadcasts, (name, dim)))
         return factor

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dtensor_rules.checking.child._experiments import Crashed, experiment
+from dtensor_rules.checking.child._experiments import guessed
 from dtensor_rules.checking.oracle._comparison import Found
 from dtensor_rules.checking.oracle._reference import AFTERWARDS, Outcome, Reference, perform
 from dtensor_rules.checking.oracle._sample import Sample, copy_with_room, is_inexact, wide
@@ -122,14 +122,13 @@ def try_split(
 
     None if the op rejects the parts or crashes on them, or if the results' shapes fit in no way.
     """
-    ints = tuple(it.name for it in split.sizes), split.offset and split.offset.name
-    key = reference.key, split.dims, ints, split.once, size, tuple(inner_bounds)
-    try:
-        return experiment(
-            key, lambda: _ways(reference, split, size, inner_bounds), keep=True, guess=True
-        )
-    except Crashed:
-        return None
+
+    def run() -> dict[str, list[Combination]] | None:
+        ways = _ways(reference, split, size, inner_bounds)
+        reference.require_intact()
+        return ways
+
+    return guessed(run, None)
 
 
 def _ways(

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from dtensor_rules import _C
 from dtensor_rules._compat.tracing import tree_leaves
 from dtensor_rules.checking.job._agreement import agree
-from dtensor_rules.checking.oracle._sample import Sample, wide
+from dtensor_rules.checking.oracle._sample import Sample, checksum, is_ordinary
 
 
 def _digest(value: Any) -> int:
@@ -19,7 +19,7 @@ def _digest(value: Any) -> int:
     digest = 0
     for leaf in tree_leaves(value):
         if isinstance(leaf, torch.Tensor):
-            digest = zlib.crc32(wide(leaf.detach()).numpy(force=True).tobytes(), digest)
+            digest = checksum([leaf], digest) if is_ordinary(leaf) else digest
         elif isinstance(leaf, numbers.Number | str | None):
             digest = zlib.crc32(repr(leaf).encode(errors="replace"), digest)
     return digest

@@ -4,6 +4,7 @@ import contextlib
 
 import torch
 
+from dtensor_rules.checking.child._experiments import guessed
 from dtensor_rules.checking.oracle._comparison import Found
 from dtensor_rules.checking.oracle._reference import AFTERWARDS, Reference
 from dtensor_rules.checking.oracle._sample import is_inexact
@@ -19,15 +20,21 @@ def _is_ignored(given: Reference, i: int, parameter: Parameter, value: int) -> b
     """Naming one of the targets must do what setting that target to the named value does."""
     sample = given.sample
     targets = sample.tensors[i]
-    other = int(targets[targets != value][0])
 
-    def call(named: int) -> Reference:
+    def call(other: int, named: int) -> Reference:
         marked = targets.masked_fill((targets == value) | (targets == other), named)
         tensors = [*sample.tensors[:i], marked, *sample.tensors[i + 1 :]]
         return given.of(sample.with_tensors(tensors).with_value(parameter, named))
 
-    renamed = call(other)
-    return not _agree(given, renamed) and _agree(renamed, call(value))
+    def run() -> bool:
+        try:
+            other = int(targets[targets != value][0])
+            renamed = call(other, other)
+            return not _agree(given, renamed) and _agree(renamed, call(other, value))
+        except Exception:
+            return False
+
+    return guessed(run, False)
 
 
 def find_ignored(given: Reference) -> dict[int, int]:
@@ -45,7 +52,6 @@ def find_ignored(given: Reference) -> dict[int, int]:
         given = given.with_gradients([i for i in floats if i not in given.mutated])
     for i in (i for i in targets if tensors[i].numel() > 1):
         for parameter, value in sample.integers():
-            with contextlib.suppress(Exception):
-                if _is_ignored(given, i, parameter, value):
-                    return {i: value}
+            if _is_ignored(given, i, parameter, value):
+                return {i: value}
     return {}

@@ -10,10 +10,22 @@ import torch
 from dtensor_rules._compat.dtensor import version_of
 from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules._compat.simulation import ThreadMode, tree_map
-from dtensor_rules.checking.child._experiments import experiment, next_number
+from dtensor_rules.checking.child._experiments import (
+    end_as_corrupted,
+    experiment,
+    is_child,
+    next_key,
+)
 from dtensor_rules.checking.oracle import _precision
 from dtensor_rules.checking.oracle._comparison import Found, Judge
-from dtensor_rules.checking.oracle._sample import Sample, generator, normal, same_values
+from dtensor_rules.checking.oracle._sample import (
+    Sample,
+    checksum,
+    generator,
+    is_ordinary,
+    normal,
+    same_values,
+)
 from dtensor_rules.checking.oracle._state import NO_STATE, STATE, State
 from dtensor_rules.checking.oracle._values import Values, nudge
 from dtensor_rules.sharding.internals import Args, Kwargs
@@ -113,7 +125,7 @@ class Reference:
     ) -> None:
         self.state = state
         # Names this reference in the keys of experiments.
-        self.key = next_number(), sample.origin, *(tuple(t.shape) for t in sample.tensors)
+        self.key = next_key(), sample.origin, *(tuple(t.shape) for t in sample.tensors)
         self._narrow: dict[str, float] = {}
         # By the position of a tensor, a value in it that the op is known to leave out.
         self.ignored: dict[int, int] = {}
@@ -132,6 +144,16 @@ class Reference:
         pairs = enumerate(zip(sample.tensors, tensors, strict=True))
         changed = {i for i, (given, used) in pairs if not same_values(given, used.detach())}
         self.mutated |= counted | changed
+        self._checksum = self._current_checksum()
+
+    def _current_checksum(self) -> int:
+        values = (*self.sample.tensors, *self.outcome.values()) if is_child() else ()
+        return checksum(v for v in values if torch.is_tensor(v) and is_ordinary(v))
+
+    def require_intact(self) -> None:
+        """A kernel that overruns its own tensors may hit these, and spoil every later verdict."""
+        if self._current_checksum() != self._checksum:
+            end_as_corrupted()
 
     def again(
         self, tensors: Sequence[torch.Tensor], seed: Seed = upstream, purpose: Hashable = None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from dtensor_rules._compat.simulation import outside_modes
 from dtensor_rules._compat.tracing import tree_leaves
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.sharding import internals
@@ -161,6 +162,15 @@ def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(a.resolve_neg().view(pattern), b.resolve_neg().view(pattern))
 
 
+def checksum(tensors: Iterable[torch.Tensor], start: int = 0) -> int:
+    with outside_modes():
+        for tensor in tensors:
+            flat = tensor.detach().resolve_conj().resolve_neg().flatten()
+            dense = flat if flat.stride() == (1,) else flat.new_empty(len(flat)).copy_(flat)
+            start = zlib.crc32(dense.view(torch.uint8).numpy(force=True).data, start)
+    return start
+
+
 def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
@@ -170,6 +180,11 @@ def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
+def dense_like(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor with its dims in the same memory order, and with no gaps or overlaps."""
+    return tensor if tensor.is_contiguous() else torch.empty_like(tensor)
+
+
 def copy_with_room(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
     """A copy of `part` with its dims in the memory order of those of `whole`.
 
@@ -177,7 +192,7 @@ def copy_with_room(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
     """
     order = list(range(whole.ndim))
     if not whole.is_contiguous():
-        given = torch.empty_like(whole).stride()
+        given = dense_like(whole).stride()
         order.sort(key=lambda dim: -given[dim])
     strides, step = [0] * whole.ndim, 1
     for dim in reversed(order):

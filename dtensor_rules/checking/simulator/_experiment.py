@@ -124,7 +124,7 @@ class TrialShards:
         tensors = [
             shards[rank]
             if i in self._plain
-            else _placing.as_dtensor(shards[rank], sample.tensors[i].shape, self._layouts[i], mesh)
+            else _placing.as_dtensor(shards[rank], sample.tensors[i], self._layouts[i], mesh)
             for i, shards in enumerate(self._shards)
         ]
         return perform(
@@ -241,6 +241,7 @@ def attempt(
         )
         is_op = target.op is not None
         failure = found if isinstance(found, Failure) else judge(trial, reference, found, is_op)
+        reference.require_intact()
         return None if failure is None else _Verdict.of(failure)
 
     try:

@@ -15,7 +15,13 @@ from dtensor_rules import _C
 from dtensor_rules._compat import dtensor
 from dtensor_rules._compat.simulation import REDUCTIONS, unseen_copy
 from dtensor_rules.checking.oracle._comparison import Found
-from dtensor_rules.checking.oracle._sample import copy_with_room, is_inexact, shape_text, wide
+from dtensor_rules.checking.oracle._sample import (
+    copy_with_room,
+    dense_like,
+    is_inexact,
+    shape_text,
+    wide,
+)
 from dtensor_rules.checking.oracle._terms import split_into_terms
 from dtensor_rules.checking.oracle._values import Values
 from dtensor_rules.sharding.internals import spec_for
@@ -65,9 +71,10 @@ def shards_of(
 
 
 def as_dtensor(
-    local: torch.Tensor, shape: Sequence[int], layout: _C.Layout, mesh: DeviceMesh
+    local: torch.Tensor, whole: torch.Tensor, layout: _C.Layout, mesh: DeviceMesh
 ) -> DTensor:
-    return dtensor.make_dtensor(local, spec_for(mesh, layout, shape, local))
+    """The strides follow the whole tensor, as a shard with a dim of size 1 has no one order."""
+    return dtensor.make_dtensor(local, spec_for(mesh, layout, whole.shape, dense_like(whole)))
 
 
 def placed_like(whole: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
@@ -77,7 +84,7 @@ def placed_like(whole: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     distribution = _C.distribution(result)
     mesh, cuts = distribution.mesh, distribution.layout.cuts
     local = _cut(whole, cuts, mesh.shape, mesh.coordinate).contiguous()
-    return as_dtensor(local, whole.shape, _C.Layout(cuts, []), mesh.device_mesh)
+    return as_dtensor(local, whole.contiguous(), _C.Layout(cuts, []), mesh.device_mesh)
 
 
 @dataclass

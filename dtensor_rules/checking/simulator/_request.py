@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import torch
 
 from dtensor_rules._compat.simulation import ThreadMode, simulated_mesh
+from dtensor_rules._errors import ShardingError
 from dtensor_rules._schema import is_op, resolve_op
 from dtensor_rules.checking.child._children import in_child
-from dtensor_rules.checking.child._experiments import packed, unpacked
+from dtensor_rules.checking.child._experiments import Crashed, packed, unpacked
 from dtensor_rules.checking.oracle._randomness import leaving_no_trace
 from dtensor_rules.checking.oracle._reference import Reference
 from dtensor_rules.checking.oracle._sample import Sample, as_names, require_small, take_sample
@@ -121,4 +122,11 @@ class Request:
             with leaving_no_trace(sample.device), self.first_reference(target, sample):
                 pass
 
-        return in_child(check, sample.device, call_sample, answer)
+        try:
+            return in_child(check, sample.device, call_sample, answer)
+        except Crashed as crash:
+            raise ShardingError(
+                f"{target.name} fails on whole tensors, before anything is split: a call that had "
+                f"worked before {crash}. It may write outside its tensors. Mend that first, or "
+                "name in fixed= the tensors whose values must not be varied."
+            ) from None
