@@ -164,9 +164,9 @@ def unsaved_buffers(module: torch.nn.Module) -> set[str]:
 
 
 @contextlib.contextmanager
-def keeping_masks(tensor: torch.Tensor) -> Iterator[None]:
+def keeping_masks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """The masked Partial of a vocabulary-parallel embedding forgets its mask once it is reduced."""
-    placements: Any = tensor.placements if isinstance(tensor, DTensor) else ()
+    placements: Any = [it for t in tensors if isinstance(t, DTensor) for it in t.placements]
     masks = [it.mask_buffer for it in placements if isinstance(it, _MaskPartial)]
     saved = [(mask, mask.data, mask.refcount) for mask in masks]
     try:

@@ -128,3 +128,14 @@ def test_a_shard_that_is_all_masked():
     args, rule = (randn(64), torch.ones(64, dtype=torch.bool)), "x[m], keep[m] -> []; collective m"
     message = "2 ranks[\\s\\S]*is nan[\\s\\S]*values that leave a rank idle do not"
     rejects(lambda x, keep: x[keep].mean(), args, rule, message, collective=mean_of_means)
+
+
+def test_a_kernel_that_overwrites_only_shards_of_size_1():
+    def double(x):
+        copy = x.t().contiguous()
+        copy.data.mul_(2)
+        return copy.t()
+
+    args, options = (randn(2, 3),), {"gradients": False}
+    rejects(double, args, "x[m _] -> [m _]", "add `scratch x`", **options)
+    assert dr.verify(double, args, rule="x[m _] -> [m _]; scratch x", **options).trials

@@ -141,6 +141,7 @@ def test_the_masked_output_of_a_vocabulary_parallel_embedding_passes(mesh, check
     norm = functools.partial(F.rms_norm, normalized_shape=(6,), eps=1e-6)
     for ours, whole in ((double, double), (lambda x: dr.ops.rms_norm(x, None, 1e-6), norm)):
         hidden = F.embedding(spread(ids, mesh, Replicate()), spread(table, mesh, Shard(0)))
+        assert_matches_one_process(double, (hidden,))
         assert_same(ours(hidden), whole(table[ids]))
     assert "skips" not in caplog.text
 

@@ -101,8 +101,16 @@ def _compare(
     planned: PlannedCall, given: Sample, values: Outcome, reference: Reference, note: str
 ) -> None:
     """`values` are the sharded call's results, and the state that it has changed."""
-    arguments = zip(given.names, given.labels, given.tensors, strict=True)
-    values = values | {k + AFTERWARDS: t for name, k, t in arguments if name not in given.scratch}
+    dims = range(len(planned.mesh.shape))
+    # An embedding's masked Partial can be reduced only once, and the call has done that.
+    values = values | {
+        label + AFTERWARDS: tensor
+        for label, tensor, operand in zip(
+            given.labels, given.tensors, planned.operands, strict=True
+        )
+        if operand.name not in given.scratch
+        and _C.Pending.foreign not in map(operand.layout.pending, dims)
+    }
     values |= {k: None for k in reference.outcome if k.startswith(STATE) and k not in values}
     partial = _pending(planned) != {_C.Pending.none}
     with simulation.without_modes(), leaving_no_trace(given.device):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from dtensor_rules._compat.simulation import keeping_masks
 from dtensor_rules import _C
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.checking.job._agreement import SomeRaised, together
@@ -54,9 +55,19 @@ def _as_given(given: Sample, reference: Reference, mesh: DeviceMesh) -> tuple[Tr
     def run(call: Callable[..., Any]) -> Outcome:
         tensors = list(map(copy_of, given.tensors))
         wanted, mutated = reference.wanted, reference.mutated
-        return perform(
-            call, given, tensors, wanted, mutated, _placing.hold, placed_upstream, reference.state
-        )
+        # The call and the comparison may each reduce an argument.
+        masks_kept = functools.partial(keeping_masks, tensors)
+        with masks_kept():
+            return perform(
+                masks_kept()(call),
+                given,
+                tensors,
+                wanted,
+                mutated,
+                _placing.hold,
+                placed_upstream,
+                reference.state,
+            )
 
     layouts = tuple(
         _C.distribution(t).layout if isinstance(t, DTensor) else REPLICATED for t in given.tensors

@@ -25,7 +25,7 @@ def _whole(tensor: torch.Tensor, shard: torch.Tensor) -> torch.Tensor:
     """A copy of what `tensor` would be if this rank's part of it were `shard`."""
     if not isinstance(tensor, DTensor):
         return shard.detach().clone()
-    with keeping_masks(tensor):
+    with keeping_masks([tensor]):
         return _C.gather(shard.detach().clone(), tensor.shape, _C.distribution(tensor))
 
 

@@ -95,6 +95,18 @@ def _undeclared_write(harness: Harness, failure: Failure) -> str:
     return ""
 
 
+def _write_on_shards_alone(harness: Harness, failure: Failure) -> str:
+    sample = harness.sample
+    for i, (name, label) in enumerate(zip(sample.names, sample.labels, strict=True)):
+        if failure.label == label + AFTERWARDS and i not in harness.given.mutated:
+            return (
+                f"It overwrites these shards of {name}, though it leaves the whole tensor alone. "
+                "contiguous() may return a shard itself where a dim has size 1. Make it copy, or "
+                f"add `scratch {name}` if nobody reads {name} afterwards."
+            )
+    return ""
+
+
 def _for_collective_backward(harness: Harness, failure: Failure) -> str:
     draft = Draft.of(harness.options().rule.rule)
     stated = [clause for clause in draft.clauses if clause in _BACKWARD_CLAUSES]
@@ -173,7 +185,7 @@ def cure(harness: Harness, failure: Failure) -> str:
             "Every rank must call the same collectives in the same order, on tensors of one shape. "
             "Do not let a rank's place, its shard's size or its values decide that."
         )
-    if text := _undeclared_write(harness, failure):
+    if text := _undeclared_write(harness, failure) or _write_on_shards_alone(harness, failure):
         return text
     choice, rule = failure.trial.choices[-1], harness.options().rule
     if not choice:
