@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from dtensor_rules._compat.simulation import keeping_masks
 from dtensor_rules import _C
+from dtensor_rules._compat.simulation import keeping_masks
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.checking.job._agreement import SomeRaised, together
 from dtensor_rules.checking.job._wholes import copy_of, whole_argument

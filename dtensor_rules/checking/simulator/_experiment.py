@@ -121,11 +121,12 @@ class TrialShards:
         self, call: Callable[..., Any], mesh: DeviceMesh, rank: int, seed: Seed = placed_upstream
     ) -> Outcome:
         reference, sample = self._reference, self._reference.sample
+        rows = zip(self._shards, sample.tensors, self._layouts, strict=True)
         tensors = [
             shards[rank]
             if i in self._plain
-            else _placing.as_dtensor(shards[rank], sample.tensors[i], self._layouts[i], mesh)
-            for i, shards in enumerate(self._shards)
+            else _placing.as_dtensor(shards[rank], whole.shape, layout, mesh, whole)
+            for i, (shards, whole, layout) in enumerate(rows)
         ]
         return perform(
             call,

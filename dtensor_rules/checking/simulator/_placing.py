@@ -71,10 +71,15 @@ def shards_of(
 
 
 def as_dtensor(
-    local: torch.Tensor, whole: torch.Tensor, layout: _C.Layout, mesh: DeviceMesh
+    local: torch.Tensor,
+    shape: Sequence[int],
+    layout: _C.Layout,
+    mesh: DeviceMesh,
+    whole: torch.Tensor | None = None,
 ) -> DTensor:
-    """The strides follow the whole tensor, as a shard with a dim of size 1 has no one order."""
-    return dtensor.make_dtensor(local, spec_for(mesh, layout, whole.shape, dense_like(whole)))
+    """`whole` gives the order of the strides, which a shard with a dim of size 1 does not tell."""
+    like = local if whole is None else dense_like(whole)
+    return dtensor.make_dtensor(local, spec_for(mesh, layout, shape, like))
 
 
 def placed_like(whole: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
@@ -84,7 +89,7 @@ def placed_like(whole: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     distribution = _C.distribution(result)
     mesh, cuts = distribution.mesh, distribution.layout.cuts
     local = _cut(whole, cuts, mesh.shape, mesh.coordinate).contiguous()
-    return as_dtensor(local, whole.contiguous(), _C.Layout(cuts, []), mesh.device_mesh)
+    return as_dtensor(local, whole.shape, _C.Layout(cuts, []), mesh.device_mesh)
 
 
 @dataclass
