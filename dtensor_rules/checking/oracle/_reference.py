@@ -144,15 +144,15 @@ class Reference:
         pairs = enumerate(zip(sample.tensors, tensors, strict=True))
         changed = {i for i, (given, used) in pairs if not same_values(given, used.detach())}
         self.mutated |= counted | changed
-        self._checksum = self._current_checksum()
+        self._checksum = self._current_checksum() if is_child() else None
 
     def _current_checksum(self) -> int:
-        values = (*self.sample.tensors, *self.outcome.values()) if is_child() else ()
+        values = (*self.sample.tensors, *self.outcome.values())
         return checksum(v for v in values if torch.is_tensor(v) and is_ordinary(v))
 
     def require_intact(self) -> None:
         """A kernel that overruns its own tensors may hit these, and spoil every later verdict."""
-        if self._current_checksum() != self._checksum:
+        if self._checksum is not None and self._current_checksum() != self._checksum:
             end_as_corrupted()
 
     def again(
