@@ -252,8 +252,9 @@ class Search:
 
     def _holds_on(self, sample: Sample, split: Candidate, factor: FoundFactor) -> bool:
         def run() -> bool:
-            harness = self._harness.with_sample(sample)
-            found = harness and self._confirm(split, factor.size, harness.references)
+            if (harness := self._harness.with_sample(sample)) is None:
+                return False
+            found = self._confirm(split, factor.size, harness.references)
             return found is not None and found.ways == factor.ways
 
         return guessed(run, False)
