@@ -102,6 +102,7 @@ class Plan:
     def choices(self, problem: int, /) -> list[str]: ...
     def possible_choices(self, problem: int, /) -> list[str]: ...
     def force(self, choices: Sequence[str], /) -> bool: ...
+    def leaves_a_rank_idle(self, problem: int, /) -> bool: ...
     def operand(self, tensor: int, /) -> Layout: ...
     def result(
         self,
@@ -133,8 +134,6 @@ class Program:
     communicates: bool
     communicates_after_kernel: bool
     divided: bool
-    is_idle: bool
-    leaves_ranks_idle: bool
     reseeds: bool
     runs_collective: bool
     set_ints: list[SetInt]

@@ -67,6 +67,7 @@ void bind_plan(py::module_& m) {
       .def("choices", &Plan::choices)
       .def("possible_choices", &Plan::possible_choices)
       .def("force", &Plan::force)
+      .def("leaves_a_rank_idle", &Plan::leaves_a_rank_idle)
       .def("operand", [](const Plan& plan, size_t tensor) { return plan.operand(tensor).layout; })
       .def(
           "result",
@@ -115,9 +116,6 @@ void bind_programs(py::module_& m) {
       .def(py::init([](std::shared_ptr<Plan> plan, const Coordinate& coordinate) {
         return Program(std::move(plan), {coordinate});
       }))
-      .def_property_readonly("leaves_ranks_idle", &Program::leaves_ranks_idle)
-      .def_property_readonly("is_idle",
-                             [](const Program& program) { return program.is_idle(kNotInList); })
       .def_property_readonly("communicates", &Program::communicates)
       .def_property_readonly("communicates_after_kernel", &Program::communicates_after_kernel)
       .def_property_readonly("divided", &Program::divided)

@@ -94,7 +94,12 @@ CASES = {
     "grouped heads": (
         ops.attend,
         (randn(2, 4, 2, 2), randn(2, 2, 2, 2), randn(2, 2, 2, 2, seed=1)),
-        "q[m (n _) k _], k[m n _ _], v[m n _ p] -> [m (n _) k p]; linear v",
+        "q[m (n g) k _], k[m n _ _], v[m n _ p] -> [m (n g) k p]; linear v",
+    ),
+    "a short last block": (
+        lambda w, s: w * s.repeat_interleave(4, 0)[: len(w)],
+        (randn(14, 3), randn(4, 3)),
+        "w[(m 4) n], s[m n] -> [(m 4) n]; linear w, s",
     ),
     "offset": (
         ops.positions,

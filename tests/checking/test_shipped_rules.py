@@ -11,10 +11,10 @@ from tests.op_table import OPS, Sample
 
 
 def _reached(subject, args, kwargs=None):
-    differentiable = subject != "torchvision::nms"
+    differentiable = subject not in ("torchvision::nms", "torchvision::box_iou_rotated")
     coverage = dr.verify(subject, args, kwargs, gradients=differentiable)
     assert bool(coverage.gradients) == differentiable
-    assert any(any(trial.choices) for trial in coverage.trials) == differentiable
+    assert any(any(trial.choices) for trial in coverage.trials) == (subject != "torchvision::nms")
     return {coverage.name, *coverage.backward_ops}
 
 
@@ -68,6 +68,7 @@ def test_torchvision():
     pooling = randn(2, 12, 5, 5), rois, 1.0, 2, 2
     calls = [
         ("nms", (rois[:, 1:], randn(3), 0.3)),
+        ("box_iou_rotated", ((rois + 1).float(), (rois[:2] + 1.5).float())),
         ("roi_align", (*pooling, 2, True)),
         ("roi_pool", pooling),
         ("ps_roi_align", (*pooling, 2)),

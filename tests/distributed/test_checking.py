@@ -290,3 +290,14 @@ def test_the_assertion_takes_dtensors_as_they_lie(mesh):
     with pytest.raises(dr.RuleViolation, match="the gradient of x is wrong"):
         assert_matches_one_process(dr.wrap(hide_gradient, "x[...] -> [...]"), (x,))
     assert x.grad is None
+
+
+@pytest.mark.distributed(world_size=4, mesh_shape=(2, 2), mesh_dim_names=("dp", "tp"))
+def test_a_job_checks_lists_on_two_meshes(mesh, monkeypatch):
+    monkeypatch.setenv("DTENSOR_RULES_CHECK", "1")
+    xs = [spread(randn(1), mesh["dp"], Shard(0)), spread(randn(4, 4), mesh, Shard(0), Shard(1))]
+    right = dr.wrap(lambda xs: [x * 2 for x in xs], "xs[...] -> [...]; zip")
+    assert_same(right(xs), [randn(1) * 2, randn(4, 4) * 2])
+    wrong = dr.wrap(lambda xs: [x.cumsum(-1) for x in xs], "xs[...] -> [...]; zip")
+    with pytest.raises(dr.RuleViolation, match=r"result 0\[1\] is wrong"):
+        wrong(xs)

@@ -9,13 +9,14 @@ import torch
 
 from dtensor_rules._errors import RuleError, ShardingError
 from dtensor_rules.checking.child._experiments import ask_caller, experiment, has_autograd
-from dtensor_rules.checking.infer._draft import WHOLE, Dim, Draft
+from dtensor_rules.checking.infer._draft import ELLIPSIS, WHOLE, Dim, Dims, Draft, factors_in
 from dtensor_rules.checking.infer._generalize import generalize
 from dtensor_rules.checking.infer._search import SPLITS_TRIED, FoundFactor, Search, lengths_of
 from dtensor_rules.checking.infer._splits import Along, result_index
 from dtensor_rules.checking.oracle._sample import Sample, is_inexact, wide
 from dtensor_rules.checking.oracle._variants import constant_labels, with_other_indices
 from dtensor_rules.checking.simulator import _gradients
+from dtensor_rules.checking.simulator._blocks import with_full_blocks
 from dtensor_rules.checking.simulator._experiment import Failure
 from dtensor_rules.checking.simulator._harness import Harness
 from dtensor_rules.checking.simulator._request import ProvenValues
@@ -24,6 +25,7 @@ from dtensor_rules.checking.simulator._zipped import dependence
 from dtensor_rules.sharding.internals import NOT_IN_LIST
 
 _MAX_LINEAR_GROUPS = 40
+_MAX_FILLED = 2
 
 
 def _names() -> Iterator[str]:
@@ -147,6 +149,51 @@ def _linear_groups(harness: Harness, draft: Draft) -> list[str]:
     return [c for c in clauses if harness.with_rule(draft.with_clause(c)).passes(c)]
 
 
+def _with_named_groups(harness: Harness, draft: Draft, asks: bool) -> Draft:
+    """(h _) becomes (h g) if the members of a group may lie on different ranks."""
+    for dim in dict.fromkeys(draft.dims):
+        alone = Dim(dim.parts[:1])
+        if dim.parts[1:] != ("_",) or not any(alone in dims for dims in draft.operands.values()):
+            continue
+        names = (f"g{number or ''}" for number in itertools.count())
+        named = Dim((dim.parts[0], next(it for it in names if it not in factors_in(draft.dims))))
+        wider = draft.with_dim(dim, named)
+        for index, (word, dims) in enumerate(wider.results):
+            wider = wider if word or named in dims else wider.with_combine(index, "sum")
+        ruled = harness.with_rule(wider)
+        if ruled.passes(str(named.parts[1])) and _failure(ruled, asks) is None:
+            draft = wider
+    return draft
+
+
+def _with_short_blocks(harness: Harness, draft: Draft, budget: int, asks: bool) -> Draft:
+    """The search needs whole blocks, so a sample with a short one is filled up for it."""
+    sample, shapes = harness.sample, _result_shapes(harness)
+    lengths = lengths_of(sample)
+
+    def whole(dims: Dims) -> list[int]:
+        """From the end, behind the last ellipsis."""
+        tail = itertools.takewhile(lambda dim: dim != ELLIPSIS, reversed(dims))
+        return [-1 - i for i, dim in enumerate(tail) if dim == WHOLE]
+
+    free = {name: whole(dims) for name, dims in draft.operands.items()}
+    counts = {name: {lengths[name][dim] or 0 for dim in dims} for name, dims in free.items()}
+    counts[""] = {
+        shape[dim]
+        for shape, (_, dims) in zip(shapes, draft.results, strict=True)
+        for dim in whole(dims)
+        if shape
+    }
+    for filled in itertools.islice(with_full_blocks(sample, free, counts), _MAX_FILLED):
+        if (other := harness.with_sample(filled)) is not None:
+            wider, failure = _for_one_problem(other, budget, False)
+            ruled = harness.with_rule(wider)
+            fewer = wider.dims.count(WHOLE) < draft.dims.count(WHOLE)
+            if not failure and fewer and ruled.passes() and _failure(ruled, asks) is None:
+                return wider
+    return draft
+
+
 def _for_one_problem(harness: Harness, budget: int, asks: bool) -> tuple[Draft, Failure | None]:
     found = Search(harness, budget).factors()
     barred: set[str] = set()
@@ -156,7 +203,7 @@ def _for_one_problem(harness: Harness, budget: int, asks: bool) -> tuple[Draft, 
         draft = _write(harness, factors, linear)
         failure = _failure(harness.with_rule(draft), asks)
         if failure is None:
-            return generalize(harness, draft), None
+            return _with_named_groups(harness, generalize(harness, draft), asks), None
         choice = failure.trial.choices[-1]
         if not choice:
             return draft, failure
@@ -204,4 +251,7 @@ def discover(
     """
     harness = harness.with_references(with_other_indices(harness.references, harness.fixed))
     zipped = _zipped(harness, budget, asks)
-    return (zipped, None) if zipped else _for_one_problem(harness, budget, asks)
+    if zipped:
+        return zipped, None
+    draft, failure = _for_one_problem(harness, budget, asks)
+    return (draft if failure else _with_short_blocks(harness, draft, budget, asks)), failure

@@ -78,6 +78,9 @@ class Draft:
         operands = {name: change(dims) for name, dims in self.operands.items()}
         return Draft(operands, tuple((w, change(dims)) for w, dims in self.results), self.clauses)
 
+    def with_dim(self, old: Dim, new: Dim) -> "Draft":
+        return self.with_dims(lambda dims: tuple(new if dim == old else dim for dim in dims))
+
     def with_combine(self, index: int, word: str) -> "Draft":
         results = list(self.results)
         results[index] = word, results[index][1]

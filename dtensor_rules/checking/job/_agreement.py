@@ -10,32 +10,33 @@ from dtensor_rules import _C
 from dtensor_rules._compat import simulation
 from dtensor_rules.sharding.internals import PlannedCall
 
+Meshes = Sequence[_C.LocalMesh]
+
 
 class SomeRaised(Exception):
     """Raised on all ranks. Its cause is this rank's own error, if it had one."""
 
 
-def agree(values: Sequence[int], mesh: _C.LocalMesh) -> list[int]:
-    """The largest of each over the mesh."""
-    device = mesh.device_mesh.device_type  # NCCL takes no CPU tensor
+def agree(values: Sequence[int], meshes: Meshes) -> list[int]:
+    """The largest of each over the meshes of a call."""
+    device = meshes[0].device_mesh.device_type  # NCCL takes no CPU tensor
     largest = torch.tensor(values, dtype=torch.int64, device=device)
-    for mesh_dim in range(len(mesh.shape)):
-        largest = _C.Peers(mesh).all_reduce(largest, _C.Pending.max, mesh_dim)
+    for mesh in meshes:
+        for mesh_dim in range(len(mesh.shape)):
+            largest = _C.Peers(mesh).all_reduce(largest, _C.Pending.max, mesh_dim)
     agreed: list[int] = largest.tolist()
     return agreed
 
 
-def spread(text: str, mesh: _C.LocalMesh) -> str:
+def spread(text: str, meshes: Meshes) -> str:
     """The text of the last rank that has one, if any has."""
-    number = 0
-    for size, index in zip(mesh.shape, mesh.coordinate, strict=True):
-        number = number * size + index
+    number = dist.get_rank()
     data = list(text.encode(errors="replace"))
-    speaker, length = agree([number if data else -1, len(data)], mesh)
+    speaker, length = agree([number if data else -1, len(data)], meshes)
     if not length:
         return ""
     mine = data if number == speaker else []
-    return bytes(agree(mine + [0] * (length - len(mine)), mesh)).rstrip(b"\0").decode()
+    return bytes(agree(mine + [0] * (length - len(mine)), meshes)).rstrip(b"\0").decode()
 
 
 def together(planned: PlannedCall, call: Callable[[], Any]) -> Any:
@@ -51,8 +52,8 @@ def together(planned: PlannedCall, call: Callable[[], Any]) -> Any:
     except Exception as caught:
         error, text = caught, f"rank {dist.get_rank()} raised {type(caught).__name__}: {caught}"
     with simulation.without_modes():
-        failed, spared = agree([error is not None, error is None], planned.mesh)
-        text = spread(text, planned.mesh) if failed else ""
+        failed, spared = agree([error is not None, error is None], planned.meshes)
+        text = spread(text, planned.meshes) if failed else ""
     if not failed:
         return results
     # Our errors name their own cure, and activation checkpointing ends a rerun with one of its own.

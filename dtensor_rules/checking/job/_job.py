@@ -51,7 +51,7 @@ def _fits(planned: PlannedCall, tensors: Iterable[Any]) -> bool:
 
 
 def _pending(planned: PlannedCall) -> set[_C.Pending]:
-    dims = range(len(planned.mesh.shape))
+    dims = range(max(len(mesh.shape) for mesh in planned.meshes))
     return {operand.layout.pending(dim) for operand in planned.operands for dim in dims}
 
 
@@ -69,13 +69,16 @@ def _unsharded(
             made: Reference | str = Reference(callee.kernel, sample, state=state)
         except Exception as error:  # such as running out of memory
             made = f"the unsharded call raised {type(error).__name__}: {error}"
-        return spread(made if isinstance(made, str) else "", planned.mesh) or made
+        return spread(made if isinstance(made, str) else "", planned.meshes) or made
 
 
 def _violation(
     planned: PlannedCall, sample: Sample, verb: str, text: str, advice: str = _ADVICE
 ) -> RuleViolation:
-    choices, mesh = planned.explain().choices.items(), planned.mesh.shape
+    choices, mesh = (
+        planned.explain().choices.items(),
+        max((it.shape for it in planned.meshes), key=len),
+    )
     plan = " and ".join(f"mesh dim {name} {choice}" for name, choice in choices)
     return worded(
         planned.name,
@@ -101,7 +104,7 @@ def _compare(
     planned: PlannedCall, given: Sample, values: Outcome, reference: Reference, note: str
 ) -> None:
     """`values` are the sharded call's results, and the state that it has changed."""
-    dims = range(len(planned.mesh.shape))
+    dims = range(max(len(mesh.shape) for mesh in planned.meshes))
     # An embedding's masked Partial can be reduced only once, and the call has done that.
     values = values | {
         label + AFTERWARDS: tensor
@@ -121,10 +124,10 @@ def _compare(
             text = next(filter(None, texts), "")
         except Exception as error:  # such as running out of memory
             trouble = f"comparing raised {type(error).__name__}: {error}"
-        text, trouble = (spread(it, planned.mesh) for it in (text, trouble))
-        cause = unequal_arguments(given, reference.sample, planned.mesh)
+        text, trouble = (spread(it, planned.meshes) for it in (text, trouble))
+        cause = unequal_arguments(given, reference.sample, planned.meshes)
         # Each rank has compared with a call on its own arguments, so replicas may still differ.
-        if cause and not text and (labels := differing(reference.products(), planned.mesh)):
+        if cause and not text and (labels := differing(reference.products(), planned.meshes)):
             text = f"{labels[0]} differs among the ranks"
     if text:
         verb = "differs from the unsharded call"
@@ -159,7 +162,7 @@ def _zeros(
         ]
         scalar = with_nonzero_scalar(reference)
         place = parameters.index(scalar[0]) if scalar else -1
-        place, *agreed = agree([place, *flags], planned.mesh)
+        place, *agreed = agree([place, *flags], planned.meshes)
     return [i for i, flag in enumerate(agreed) if flag], [parameters[place]] if place >= 0 else []
 
 
@@ -204,7 +207,7 @@ def _check(callee: Callee, planned: PlannedCall, args: Args, kwargs: Kwargs) -> 
             fails_alike = isinstance(_unsharded(callee, planned, sample, before), str)
         if not fails_alike:
             with simulation.without_modes():
-                cause = unequal_arguments(given, sample, planned.mesh) or _ADVICE
+                cause = unequal_arguments(given, sample, planned.meshes) or _ADVICE
             raise _violation(planned, sample, "fails", str(raised), cause) from raised.__cause__
         raise raised.__cause__ or ShardingError(f"{planned.name}: {raised}") from None
     if _fits(planned, (*given.tensors, *label_results(results).values())):

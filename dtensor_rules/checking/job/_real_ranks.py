@@ -141,6 +141,11 @@ def assert_matches_one_process(
     if not meshes:
         take_sample(target.signature, args, kwargs)
         target = ruled_target(op, None, None)
+    if any(other != meshes[0] for other in meshes):
+        raise ShardingError(
+            f"{target.name}: assert_matches_one_process takes the tensors of one mesh. Call it "
+            "once for each, or check the whole call with DTENSOR_RULES_CHECK=1."
+        )
     mesh = meshes[0] if meshes else mesh or _default_mesh(given)
     if not local_mesh(mesh).inside:
         return

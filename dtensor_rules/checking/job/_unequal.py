@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from dtensor_rules import _C
 from dtensor_rules._compat.tracing import tree_leaves
-from dtensor_rules.checking.job._agreement import agree
+from dtensor_rules.checking.job._agreement import Meshes, agree
 from dtensor_rules.checking.oracle._sample import Sample, checksum, is_ordinary
 
 
@@ -25,22 +24,22 @@ def _digest(value: Any) -> int:
     return digest
 
 
-def differing(values: Mapping[str, Any], mesh: _C.LocalMesh) -> list[str]:
+def differing(values: Mapping[str, Any], meshes: Meshes) -> list[str]:
     """The names of the values that are not the same on all ranks."""
     digests = list(map(_digest, values.values()))
-    if len(set(map(abs, agree([len(digests), -len(digests)], mesh)))) > 1 or not digests:
+    if len(set(map(abs, agree([len(digests), -len(digests)], meshes)))) > 1 or not digests:
         return []
-    bounds = agree([*digests, *(-digest for digest in digests)], mesh)
+    bounds = agree([*digests, *(-digest for digest in digests)], meshes)
     pairs = zip(values, bounds, bounds[len(digests) :], strict=False)
     return [name for name, largest, negated in pairs if largest != -negated]
 
 
-def unequal_arguments(given: Sample, gathered: Sample, mesh: _C.LocalMesh) -> str:
+def unequal_arguments(given: Sample, gathered: Sample, meshes: Meshes) -> str:
     """The cause and its cure, on every rank, or nothing."""
     values = {p.name: value for p, value in gathered.values() if p.name not in given.scratch}
     tensors = dict(zip(given.names, given.tensors, strict=True))
     sentences = []
-    for name in differing(values, mesh):
+    for name in differing(values, meshes):
         if isinstance(tensors.get(name), DTensor):
             sentences.append(f"The replicas of {name} differ among the ranks.")
         elif name in tensors:

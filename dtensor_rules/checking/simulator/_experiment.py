@@ -147,6 +147,9 @@ def judge(
     partial = any(it.pending(dim) != _C.Pending.none for it in trial.layouts for dim in dims)
     for label in dict.fromkeys(label for it in (reference.outcome, *outcomes) for label in it):
         held = [outcome.get(label) for outcome in outcomes]
+        # A rank that skips the kernel cannot know that it hands an argument back.
+        if trial.idle and label.startswith("result") and any(it is None for it in held):
+            continue
         try:
             # DTensor's own ops answer for the gradients of an op.
             if label.startswith("result") or (label.startswith(GRADIENT) and not is_op):

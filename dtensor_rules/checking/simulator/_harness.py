@@ -71,7 +71,7 @@ class Harness:
         kinds: set[tuple[tuple[str, ...], bool]] = set()
         for trial in trials:
             references = self.references
-            if len(trial.mesh) > 1:
+            if len(trial.mesh) > 1 or trial.idle:
                 references = [most_telling(references)]
             elif (trial.choices, trial.even) in kinds or not any(trial.choices):
                 references = [*dict.fromkeys((self.given, most_telling(references)))]

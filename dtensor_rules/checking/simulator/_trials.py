@@ -19,12 +19,13 @@ LINEAR = "linear "
 
 @dataclass(frozen=True)
 class Trial:
-    """What each dim of a mesh does: a factor to split, a linear group, or "" to replicate."""
+    """What each mesh dim does: split a factor or `(h g)`, keep a linear group, or "" to replicate."""
 
     mesh: tuple[int, ...]
     choices: tuple[str, ...]
     layouts: tuple[_C.Layout, ...]
     even: bool = True
+    idle: bool = False  # all of some rank's shards are empty
 
     def __str__(self) -> str:
         def action(choice: str, count: object) -> str:
@@ -32,7 +33,7 @@ class Trial:
                 return f"{choice.removeprefix(LINEAR)} is Partial on {count} ranks"
             if not choice:
                 return f"all is replicated on {count} ranks"
-            return f"{choice} is split over {count} ranks"
+            return f"{choice} is split over {count} ranks" + ", not all with a part" * self.idle
 
         if len(self.choices) == 2 and self.choices[0] == self.choices[1]:
             return action(self.choices[0], "x".join(map(str, self.mesh)))
@@ -92,21 +93,28 @@ class Options:
 
     def trial(self, mesh: tuple[int, ...], choices: tuple[str, ...]) -> Trial | None:
         """None if the planner would never do that with these sizes."""
-        layouts, possible = [REPLICATED] * len(self.operands), False
+        layouts, idle = [REPLICATED] * len(self.operands), []
         for members, plan in self._plans_for(mesh):
             if plan.force(choices):
-                possible = True
+                idle.append(plan.leaves_a_rank_idle(0))
                 for position, i in enumerate(members):
                     layouts[i] = plan.operand(position)
         splits = [(dim, c) for dim, c in enumerate(choices) if c and not c.startswith(LINEAR)]
         cut = {cut.mesh_dim for layout in layouts for cut in layout.cuts}
-        if not possible or any(dim not in cut for dim, _ in splits):
+        if not idle or any(dim not in cut for dim, _ in splits):
             return None
         even = all(
-            self.sizes[factor] % math.prod(mesh[dim] for dim, c in splits if c == factor) == 0
+            self._size(factor) % math.prod(mesh[dim] for dim, c in splits if c == factor) == 0
             for _, factor in splits
         )
-        return Trial(mesh, choices, tuple(layouts), even)
+        return Trial(mesh, choices, tuple(layouts), even, all(idle))
+
+    def _size(self, choice: str) -> int:
+        return math.prod(self.sizes.get(factor, 0) for factor in choice.strip("()").split())
+
+    def busy_trial(self, mesh: tuple[int, ...], choices: tuple[str, ...]) -> Trial | None:
+        made = self.trial(mesh, choices)
+        return None if made is None or made.idle else made
 
     def replicated(self) -> Trial:
         return Trial((2,), ("",), (REPLICATED,) * len(self.operands))
@@ -115,13 +123,15 @@ class Options:
         """On meshes of one dim, smallest first: even, uneven, and down to one element a rank."""
         if choice.startswith(LINEAR):
             return [trial for count in (2, 3) if (trial := self.trial((count,), (choice,)))]
-        size, trials, kinds, block = self.sizes.get(choice, 0), [], set(), 0
+        size, trials, kinds, block = self._size(choice), [], set(), 0
         for count in range(2, min(size, MAX_RANKS) + 1):
             chunk, even = -(-size // count), size % count == 0
             # Boundaries that are all multiples of one number would hide blocks of that size.
             finer = math.gcd(block, chunk) != block
             wanted = count in _SMALL_COUNTS or count == size <= _MAX_SINGLETONS
-            if (wanted or finer or even not in kinds) and (made := self.trial((count,), (choice,))):
+            if (wanted or finer or even not in kinds) and (
+                made := self.busy_trial((count,), (choice,))
+            ):
                 trials.append(made)
                 kinds.add(even)
                 block = math.gcd(block, chunk)
@@ -131,10 +141,18 @@ class Options:
         trials = [trial for choice in self.choices for trial in self.along(choice)]
         return sorted(trials, key=lambda trial: trial.mesh)
 
+    def with_empty_shards(self) -> Iterator[Trial]:
+        """For each factor, on the smallest mesh where the planner would leave a rank idle."""
+        for choice in self.choices:
+            size = self.sizes.get(choice, 0)
+            counts = (n for n in range(2, MAX_RANKS + 1) if 0 < size <= -(-size // n) * (n - 1))
+            trials = filter(None, (self.trial((count,), (choice,)) for count in counts))
+            yield from itertools.islice((trial for trial in trials if trial.idle), 1)
+
     def pairs(self) -> Iterator[Trial]:
         """Each two choices, and each one twice, on the smallest mesh of two dims that fits."""
         for pair in itertools.combinations_with_replacement(self.choices, 2):
-            trials = filter(None, (self.trial(mesh, pair) for mesh in _MESHES))
+            trials = filter(None, (self.busy_trial(mesh, pair) for mesh in _MESHES))
             # Some sizes, such as 12, give uneven shards only when they are split twice.
             if pair[0] == pair[1] and all(trial.even for trial in self.along(pair[0])):
                 trials = filter(None, sorted(trials, key=lambda trial: trial.even))
@@ -152,7 +170,8 @@ class Options:
                 yield replace(trial, layouts=tuple(layouts))
 
     def all(self) -> list[Trial]:
-        return [self.replicated(), *self.singles(), *self.pairs(), *self.arrivals()]
+        more = *self.pairs(), *self.arrivals(), *self.with_empty_shards()
+        return [self.replicated(), *self.singles(), *more]
 
     def on(self, mesh: tuple[int, ...]) -> list[Trial]:
         """Everything that the rule allows on one mesh."""

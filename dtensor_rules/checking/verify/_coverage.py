@@ -19,6 +19,7 @@ class Passed:
     mesh: tuple[int, ...]
     choices: tuple[str, ...]
     even: bool
+    idle: bool = False  # some rank's shards are empty
 
 
 @dataclass
@@ -43,13 +44,16 @@ class Coverage:
 
     def __str__(self) -> str:
         counts: dict[str, list[str]] = {}
-        for trial in self.trials:
+        busy = [trial for trial in self.trials if not trial.idle]
+        for trial in busy:
             if len(trial.mesh) == 1 and (choice := trial.choices[0]):
                 label = choice if choice.startswith(LINEAR) else f"split {choice}"
                 counts.setdefault(label, []).append(f"{trial.mesh[0]}{'' if trial.even else '*'}")
         rows = [(label, f"on {', '.join(ranks)} ranks") for label, ranks in counts.items()]
-        if not all(trial.even for trial in self.trials if len(trial.mesh) == 1):
+        if not all(trial.even for trial in busy if len(trial.mesh) == 1):
             rows.append(("", "(* unevenly)"))
+        if idle := dict.fromkeys(it.choices[0] for it in self.trials if it.idle):
+            rows.append(("empty shards", ", ".join(idle)))
         if pairs := sum(len(trial.mesh) == 2 for trial in self.trials):
             rows.append(("2-D meshes", f"{pairs} pair{'s' * (pairs > 1)} of these"))
         rows.append(("values", ", ".join(self.samples)))
@@ -68,7 +72,9 @@ def _gaps_in_factors(options: Options, trials: Sequence[Trial]) -> Iterator[str]
     for factor, size in options.sizes.items():
         if factor.partition("[")[0] in options.rule.named("whole"):
             continue
-        kinds = {trial.even for trial in trials if set(trial.choices) == {factor}}
+        kinds = {
+            trial.even for trial in trials if set(trial.choices) == {factor} and not trial.idle
+        }
         if factor not in options.choices:
             why = options.rule.whole_because or "the planner never splits it in such a call"
             yield f"{factor} stays whole, as {why}"
@@ -118,7 +124,7 @@ def coverage_of(harness: Harness, options: Options, trials: Sequence[Trial]) -> 
     return Coverage(
         harness.target.name,
         options.rule.rule,
-        [*dict.fromkeys(Passed(trial.mesh, trial.choices, trial.even) for trial in trials)],
+        [*dict.fromkeys(Passed(it.mesh, it.choices, it.even, it.idle) for it in trials)],
         [reference.sample.origin for reference in harness.references],
         untested=list(_gaps(harness, options, trials)),
     )

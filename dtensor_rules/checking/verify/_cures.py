@@ -174,6 +174,12 @@ def cure(harness: Harness, failure: Failure) -> str:
     refused = isinstance(failure.error, ShardingError) and failure.backward_op is None
     if failure.backward_op is not None or failure.label.startswith(GRADIENT):
         return _for_backward(harness, failure)
+    if failure.trial.idle:
+        return (
+            "A rank whose shards are empty skips the kernel if the rule has no result, and "
+            "otherwise gives it ones. Pass state that every call updates as an argument in "
+            "mutates=, and write _ for a dim whose values the kernel checks."
+        )
     if failure.label.startswith(STATE):
         return (
             "Each rank updates its own copy from its own shard, so the copies drift apart. Pass "
@@ -205,7 +211,7 @@ def cure(harness: Harness, failure: Failure) -> str:
             f"The collective function does not give what the op gives. Mind uneven shards, and use "
             f"shard.size and shard.offset for what is global. Or keep {choice} whole with _."
         )
-    dim = choice if choice.isidentifier() else f"dim {choice[4:-1]} of the ..."
+    dim = f"dim {choice[4:-1]} of the ..." if choice.startswith("...") else choice
     return (
         f"The op cannot be split along {dim} as this rule says. Correct the results and clauses, "
         "keep that dim whole by writing _ for it, or handle it in a collective function."

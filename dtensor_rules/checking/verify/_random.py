@@ -183,7 +183,7 @@ class _Streams:
 def _check_streams(harness: Harness, gradients: bool | None, replaceable: bool) -> Iterator[Trial]:
     options = harness.options()
     smallest = {(it.choices, it.even): it for it in reversed(options.singles())}
-    beside_replicas = (options.trial((2, 2), (choice, "")) for choice in options.choices)
+    beside_replicas = (options.busy_trial((2, 2), (choice, "")) for choice in options.choices)
     own = None if gradients is False else _gradients.harness_for(harness, ())
     collective = options.rule.named("collective")
     for trial in (options.replicated(), *smallest.values(), *filter(None, beside_replicas)):

@@ -25,6 +25,7 @@ from dtensor_rules.checking.simulator._zipped import dependence
 from dtensor_rules.checking.verify._coverage import Coverage, coverage_of
 from dtensor_rules.checking.verify._cures import cure, found_by_search
 from dtensor_rules.checking.verify._random import verify_random
+from dtensor_rules.checking.verify._short_blocks import check_short_blocks
 from dtensor_rules.doctor._repair import is_repaired
 from dtensor_rules.sharding.internals import Collective, Kwargs, RuleLike, rules
 
@@ -98,7 +99,9 @@ def _check_results(harness: Harness) -> Coverage:
     _require_independence(harness, options)
     trials = options.all()
     _require(harness, trials)
-    return coverage_of(harness, options, trials)
+    coverage = coverage_of(harness, options, trials)
+    coverage.untested += check_short_blocks(harness)
+    return coverage
 
 
 def _check_backward_op(inner: Harness, role: str, with_pairs: bool) -> None:
