@@ -59,6 +59,21 @@ CASES = {
     ),
     "a test": (lambda x: x.isinf().any(), (randn(5),), "x[...] -> max[]"),
     "dim argument": (ops.softmax, (randn(2, 4, 3), 1), "x[... _@dim ...] -> [... _ ...]"),
+    "a dim argument of any name": (
+        lambda x, along: x.cumsum(along).exp(),
+        (randn(2, 3), 1),
+        "x[... _@along ...] -> [... _ ...]",
+    ),
+    "an argument that is named dim, and is none": (
+        lambda x, dim: x.exp() / dim,
+        (randn(2, 3), 1),
+        "x[...] -> [...]",
+    ),
+    "an offset that equals a size by chance": (
+        lambda x, seen: x + torch.arange(seen, seen + len(x)).sin(),
+        (randn(4), 4),
+        "x[m] -> [m]; seen += offset(m)",
+    ),
     "packed": (ops.packed, (randn(3, 8),), "x[... (2 n)] -> [... n]"),
     "blocks": (ops.quantize, (randn(3, 24),), "x[... (n 4)] -> [... (n 4)], [... n]"),
     "size argument": (
@@ -79,7 +94,12 @@ CASES = {
     "grouped heads": (
         ops.attend,
         (randn(2, 4, 2, 2), randn(2, 2, 2, 2), randn(2, 2, 2, 2, seed=1)),
-        "q[m (n _) k _], k[m n _ _], v[m n _ p] -> [m (n _) k p]; linear v",
+        "q[m (n g) k _], k[m n _ _], v[m n _ p] -> [m (n g) k p]; linear v",
+    ),
+    "a short last block": (
+        lambda w, s: w * s.repeat_interleave(4, 0)[: len(w)],
+        (randn(14, 3), randn(4, 3)),
+        "w[(m 4) n], s[m n] -> [(m 4) n]; linear w, s",
     ),
     "offset": (
         ops.positions,

@@ -2,24 +2,30 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from dtensor_rules._errors import RuleError, ShardingError
-from dtensor_rules.checking.infer._draft import WHOLE, Dim, Draft
+from dtensor_rules.checking.child._experiments import ask_caller, experiment, has_autograd
+from dtensor_rules.checking.infer._draft import ELLIPSIS, WHOLE, Dim, Dims, Draft, factors_in
 from dtensor_rules.checking.infer._generalize import generalize
 from dtensor_rules.checking.infer._search import SPLITS_TRIED, FoundFactor, Search, lengths_of
 from dtensor_rules.checking.infer._splits import Along, result_index
 from dtensor_rules.checking.oracle._sample import Sample, is_inexact, wide
 from dtensor_rules.checking.oracle._variants import constant_labels, with_other_indices
 from dtensor_rules.checking.simulator import _gradients
+from dtensor_rules.checking.simulator._blocks import with_full_blocks
 from dtensor_rules.checking.simulator._experiment import Failure
 from dtensor_rules.checking.simulator._harness import Harness
+from dtensor_rules.checking.simulator._request import ProvenValues
 from dtensor_rules.checking.simulator._trials import LINEAR
+from dtensor_rules.checking.simulator._zipped import dependence
 from dtensor_rules.sharding.internals import NOT_IN_LIST
 
 _MAX_LINEAR_GROUPS = 40
+_MAX_FILLED = 2
 
 
 def _names() -> Iterator[str]:
@@ -78,17 +84,44 @@ def _write(harness: Harness, factors: dict[str, FoundFactor], linear: Sequence[s
     )
 
 
-def _failure(harness: Harness) -> Failure | None:
-    """As verify looks for one. An op's gradients are left out: they follow other ops' rules."""
-    options = harness.options()
-    failure = harness.first_failure(options.all())
-    if (
-        failure is None
-        and harness.target.op is None
-        and (own := _gradients.harness_for(harness, ()))
-    ):
-        failure = own.first_failure(_gradients.trials_of(own))
-    return failure
+@dataclass(frozen=True)
+class GradientQuestion:
+    """Which trial do a rule's gradients fail? A child without autograd asks its caller.
+
+    The results have passed in the child, on these very values.
+    """
+
+    rule: str
+    values: ProvenValues
+
+    def answer(self, harness: Harness) -> tuple[int, str] | None:
+        """The trial's place among all that the rule allows, and what is wrong."""
+        harness = harness.with_rule(self.rule)
+        if (failure := _gradient_failure(harness)) is None:
+            return None
+        choices = [trial.choices[-1] for trial in harness.options().all()]
+        return choices.index(failure.trial.choices[-1]), failure.text
+
+
+def _gradient_failure(harness: Harness) -> Failure | None:
+    own = _gradients.harness_for(harness, ())
+    return None if own is None else own.first_failure(_gradients.trials_of(own))
+
+
+def _failure(harness: Harness, asks: bool) -> Failure | None:
+    """As verify looks for one. An op's gradients are left out: they follow other ops' rules.
+
+    `asks` says that the caller has this sample, and answers a GradientQuestion.
+    """
+    trials = harness.options().all()
+    failure = harness.first_failure(trials)
+    if failure is not None or harness.target.op is not None:
+        return failure
+    if has_autograd():
+        return _gradient_failure(harness)
+    question = GradientQuestion(str(harness.target.rule), ProvenValues.of(harness))
+    found = asks and experiment(question.rule, lambda: ask_caller(question), keep=True)
+    return Failure(trials[found[0]], harness.given, found[1]) if found else None
 
 
 def _may_be_partial(harness: Harness) -> list[str]:
@@ -116,16 +149,61 @@ def _linear_groups(harness: Harness, draft: Draft) -> list[str]:
     return [c for c in clauses if harness.with_rule(draft.with_clause(c)).passes(c)]
 
 
-def _for_one_problem(harness: Harness, budget: int) -> tuple[Draft, Failure | None]:
+def _with_named_groups(harness: Harness, draft: Draft, asks: bool) -> Draft:
+    """(h _) becomes (h g) if the members of a group may lie on different ranks."""
+    for dim in dict.fromkeys(draft.dims):
+        alone = Dim(dim.parts[:1])
+        if dim.parts[1:] != ("_",) or not any(alone in dims for dims in draft.operands.values()):
+            continue
+        names = (f"g{number or ''}" for number in itertools.count())
+        named = Dim((dim.parts[0], next(it for it in names if it not in factors_in(draft.dims))))
+        wider = draft.with_dim(dim, named)
+        for index, (word, dims) in enumerate(wider.results):
+            wider = wider if word or named in dims else wider.with_combine(index, "sum")
+        ruled = harness.with_rule(wider)
+        if ruled.passes(str(named.parts[1])) and _failure(ruled, asks) is None:
+            draft = wider
+    return draft
+
+
+def _with_short_blocks(harness: Harness, draft: Draft, budget: int, asks: bool) -> Draft:
+    """The search needs whole blocks, so a sample with a short one is filled up for it."""
+    sample, shapes = harness.sample, _result_shapes(harness)
+    lengths = lengths_of(sample)
+
+    def whole(dims: Dims) -> list[int]:
+        """From the end, behind the last ellipsis."""
+        tail = itertools.takewhile(lambda dim: dim != ELLIPSIS, reversed(dims))
+        return [-1 - i for i, dim in enumerate(tail) if dim == WHOLE]
+
+    free = {name: whole(dims) for name, dims in draft.operands.items()}
+    counts = {name: {lengths[name][dim] or 0 for dim in dims} for name, dims in free.items()}
+    counts[""] = {
+        shape[dim]
+        for shape, (_, dims) in zip(shapes, draft.results, strict=True)
+        for dim in whole(dims)
+        if shape
+    }
+    for filled in itertools.islice(with_full_blocks(sample, free, counts), _MAX_FILLED):
+        if (other := harness.with_sample(filled)) is not None:
+            wider, failure = _for_one_problem(other, budget, False)
+            ruled = harness.with_rule(wider)
+            fewer = wider.dims.count(WHOLE) < draft.dims.count(WHOLE)
+            if not failure and fewer and ruled.passes() and _failure(ruled, asks) is None:
+                return wider
+    return draft
+
+
+def _for_one_problem(harness: Harness, budget: int, asks: bool) -> tuple[Draft, Failure | None]:
     found = Search(harness, budget).factors()
     barred: set[str] = set()
     while True:
         factors = dict(zip(_names(), found, strict=False))
         linear = [c for c in _linear_groups(harness, _write(harness, factors)) if c not in barred]
         draft = _write(harness, factors, linear)
-        failure = _failure(harness.with_rule(draft))
+        failure = _failure(harness.with_rule(draft), asks)
         if failure is None:
-            return generalize(harness, draft), None
+            return _with_named_groups(harness, generalize(harness, draft), asks), None
         choice = failure.trial.choices[-1]
         if not choice:
             return draft, failure
@@ -150,20 +228,30 @@ def _one_element(sample: Sample) -> Sample | None:
     return Sample(sample.signature, list(map(cut, sample.args)), kwargs)
 
 
-def _zipped(harness: Harness, budget: int) -> Draft | None:
+def _zipped(harness: Harness, budget: int, asks: bool) -> Draft | None:
     sample = _one_element(harness.sample)
-    if sample is None or (single := harness.with_sample(sample)) is None:
+    if sample is None or dependence(harness.references):
         return None
-    draft = _for_one_problem(single, budget)[0].with_clause("zip")
+    if (single := harness.with_sample(sample)) is None:
+        return None
+    draft = _for_one_problem(single, budget, False)[0].with_clause("zip")
     zipped = harness.with_rule(draft)
     try:
-        return draft if zipped.options().singles() and _failure(zipped) is None else None
+        return draft if zipped.options().singles() and _failure(zipped, asks) is None else None
     except (RuleError, ShardingError):
         return None
 
 
-def discover(harness: Harness, budget: int = SPLITS_TRIED) -> tuple[Draft, Failure | None]:
-    """There is a failure only if the op is wrong even with everything replicated."""
+def discover(
+    harness: Harness, budget: int = SPLITS_TRIED, asks: bool = False
+) -> tuple[Draft, Failure | None]:
+    """There is a failure only if the op is wrong even with everything replicated.
+
+    It calls the kernel with shapes that do not fit each other, so only a child process may call it.
+    """
     harness = harness.with_references(with_other_indices(harness.references, harness.fixed))
-    zipped = _zipped(harness, budget)
-    return (zipped, None) if zipped else _for_one_problem(harness, budget)
+    zipped = _zipped(harness, budget, asks)
+    if zipped:
+        return zipped, None
+    draft, failure = _for_one_problem(harness, budget, asks)
+    return (draft if failure else _with_short_blocks(harness, draft, budget, asks)), failure

@@ -3,13 +3,13 @@
 import heapq
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from dtensor_rules.checking.child._experiments import guessed
 from dtensor_rules.checking.infer._splits import (
     Along,
     Candidate,
@@ -26,8 +26,6 @@ from dtensor_rules.sharding.internals import Parameter
 # For each dim. A count, so that the rule found does not depend on the machine's speed.
 SPLITS_TRIED = 250
 _PIECES = {1: 0, 2: 2, 3: 2, 4: 3}  # how unlikely each is
-_OFFSET_NAME = re.compile("start|off|pos|base|first|begin|shift|diag", re.IGNORECASE)
-DIM_NAME = re.compile(r"(?:.*_)?(?:dim|axis)\d?", re.IGNORECASE)
 
 # An alternative, with how unlikely it is.
 Weighted = tuple[float, Any]
@@ -54,14 +52,9 @@ def lengths_of(sample: Sample) -> dict[str, list[int | None]]:
 
 
 def offset_arguments(sample: Sample) -> list[Parameter]:
-    """Adding to an argument that is a length would send a raw kernel out of bounds."""
+    """Any int may be one. Those that equal a length come last, as they are more likely that."""
     lengths = {size for t in sample.tensors for size in (*t.shape, t.numel())}
-    return [
-        parameter
-        for parameter, value in sample.integers()
-        if _OFFSET_NAME.search(parameter.name)
-        or not (value in lengths or DIM_NAME.fullmatch(parameter.name))
-    ]
+    return [p for p, _ in sorted(sample.integers(), key=lambda pair: pair[1] in lengths)]
 
 
 def _likeliest_first(axes: Sequence[Sequence[Weighted]]) -> Iterator[Weighted]:
@@ -90,7 +83,7 @@ def _is_prime(number: int) -> bool:
 
 class Search:
     def __init__(self, harness: Harness, budget: int = SPLITS_TRIED) -> None:
-        self._bench, self._budget = harness, budget
+        self._harness, self._budget = harness, budget
         self._sample = harness.sample
         self._quick = most_telling(harness.references)
         self._lengths = lengths_of(self._sample)
@@ -144,15 +137,12 @@ class Search:
         ]
         return [*found, (1 if found else 0, None)]
 
-    def _sizes(self, name: str, length: int) -> list[tuple[Parameter, int]]:
+    def _sizes(self, length: int) -> list[tuple[Parameter, int]]:
         """The int arguments that may count the groups in a dim."""
         return [
             (parameter, value)
             for parameter, value in self._sample.integers()
-            if value > 1
-            and length % value == 0
-            and parameter.name not in self._used
-            and not (DIM_NAME.fullmatch(parameter.name) and value < len(self._lengths[name]))
+            if value > 1 and length % value == 0 and parameter.name not in self._used
         ]
 
     def _splits(self, name: str, dim: int, length: int) -> Iterator[Candidate]:
@@ -164,7 +154,7 @@ class Search:
             integers = [
                 # A kernel that is told the global length may write beyond a part, so this is first.
                 [(0, parameter), (0.5, None)] if value == unit else [(0, None), (1, parameter)]
-                for parameter, value in self._sizes(name, unit)
+                for parameter, value in self._sizes(unit)
             ]
             partners = [self._partners(other, length, pieces, from_right) for other in others]
             for weight, picks in _likeliest_first([*partners, *integers]):
@@ -181,7 +171,7 @@ class Search:
         streams = [with_pieces(p) for p in _PIECES if length % p == 0 and length > p]
         streams += [
             in_groups(parameter, value)
-            for parameter, value in self._sizes(name, length)
+            for parameter, value in self._sizes(length)
             if others and value < length
         ]
         return (split for _, split in heapq.merge(*streams, key=lambda pair: pair[0]))
@@ -227,7 +217,7 @@ class Search:
         """Tries several boundaries on all the samples."""
         common: dict[int, list[Combination]] = {}
         boundaries = {(1, size - 1), (-(-size // 2),), (size // 3, size // 3 + 1)}
-        for reference in references or (self._quick, *self._bench.references):
+        for reference in references or (self._quick, *self._harness.references):
             for inner in sorted(boundaries):
                 ways = try_split(reference, split, size, inner)
                 if ways is None or not all(ways.values()):
@@ -249,16 +239,30 @@ class Search:
             return (index, way.dim) not in self._taken
         return self._words.get(index, way) == way
 
+    def _has_no_effect(self, parameter: Parameter, value: int) -> bool:
+        def run() -> bool:
+            quick = self._quick
+            try:
+                outcome = quick.of(quick.sample.with_value(parameter, value)).outcome
+            except Exception:
+                return False
+            return quick.matches(outcome)
+
+        return guessed(run, False)
+
+    def _holds_on(self, sample: Sample, split: Candidate, factor: FoundFactor) -> bool:
+        def run() -> bool:
+            if (harness := self._harness.with_sample(sample)) is None:
+                return False
+            found = self._confirm(split, factor.size, harness.references)
+            return found is not None and found.ways == factor.ways
+
+        return guessed(run, False)
+
     def _without_idle_sizes(self, factor: FoundFactor) -> FoundFactor:
         """An argument may equal the factor's size by chance, and have no effect at all."""
-        quick = self._quick
         for parameter in factor.split.sizes:
-            sample = quick.sample.with_value(parameter, factor.size - 1)
-            try:
-                outcome = quick.of(sample).outcome
-            except Exception:
-                continue
-            if quick.matches(outcome):
+            if self._has_no_effect(parameter, factor.size - 1):
                 rest = tuple(other for other in factor.split.sizes if other != parameter)
                 factor = self._confirm(replace(factor.split, sizes=rest), factor.size) or factor
         return factor
@@ -280,10 +284,8 @@ class Search:
                 torch.cat([t] * factor.size, dim) if own == name else t
                 for own, t in zip(sample.names, sample.tensors, strict=True)
             ]
-            if harness := self._bench.with_sample(sample.with_tensors(tensors)):
-                wider = replace(split, dims=(*split.dims, (name, Along(dim))))
-                found = self._confirm(wider, factor.size, harness.references)
-                if found is not None and found.ways == factor.ways:
-                    self._taken.add((name, dim))
-                    factor = replace(factor, broadcasts=(*factor.broadcasts, (name, dim)))
+            wider = replace(split, dims=(*split.dims, (name, Along(dim))))
+            if self._holds_on(sample.with_tensors(tensors), wider, factor):
+                self._taken.add((name, dim))
+                factor = replace(factor, broadcasts=(*factor.broadcasts, (name, dim)))
         return factor

@@ -5,13 +5,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
+from dtensor_rules._compat.simulation import outside_modes
 from dtensor_rules._compat.tracing import tree_leaves
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.sharding import internals
 from dtensor_rules.sharding.internals import NOT_IN_LIST, Args, Kwargs, Parameter, Signature
 
 _BIT_PATTERNS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+MAX_ELEMENTS = 1 << 23
 
 
 class Sample:
@@ -44,7 +48,10 @@ class Sample:
 
     @property
     def device(self) -> torch.device:
-        return max(self.tensors, key=lambda tensor: tensor.ndim).device
+        """That of the mesh, if there is one. A scalar or an index may lie on the CPU beside it."""
+        return max(
+            self.tensors, key=lambda t: (isinstance(t, DTensor), t.device.type != "cpu")
+        ).device
 
     def arguments(self, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         return internals.replace(self.positions, tensors, self.args, self.kwargs)
@@ -89,15 +96,32 @@ def take_sample(signature: Signature, args: Any, kwargs: Kwargs | None) -> Sampl
             "Pass the arguments of a call as a tuple, such as (x, weight)."
         )
     for label, tensor in zip(sample.labels, sample.tensors, strict=True):
-        ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        if not ordinary or not dense or tensor.is_meta:
+        if not is_ordinary(tensor):
+            plain = type(tensor) in _PLAIN_TYPES
             kind = "is sparse, nested, quantized or on the meta device"
             raise ShardingError(
-                f"{name}: {label} {kind if ordinary else f'is a {type(tensor).__name__}'}. "
+                f"{name}: {label} {kind if plain else f'is a {type(tensor).__name__}'}. "
                 "Pass a plain, dense tensor that has values, such as a DTensor's full_tensor()."
             )
     return sample
+
+
+def require_small(name: str, what: str, elements: int, limit: int) -> None:
+    """A check copies each tensor hundreds of times, and compares in float64."""
+    if type(limit) is not int or limit < 1:
+        raise ShardingError(f"{name}: max_elements is {limit!r}. Pass a positive int.")
+    if elements > limit:
+        raise ShardingError(
+            f"{name}: the sample is too large: its {what} have {elements:,} elements, and the "
+            f"limit is {limit:,}. A dozen along each dim are enough. If the kernel needs more, "
+            "raise max_elements (--max-elements on the command line)."
+        )
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Plain, dense, and with values."""
+    dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return type(tensor) in _PLAIN_TYPES and dense and not tensor.is_meta
 
 
 def generator(*key: object) -> torch.Generator:
@@ -138,6 +162,15 @@ def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(a.resolve_neg().view(pattern), b.resolve_neg().view(pattern))
 
 
+def checksum(tensors: Iterable[torch.Tensor], start: int = 0) -> int:
+    with outside_modes():
+        for tensor in tensors:
+            flat = tensor.detach().resolve_conj().resolve_neg().flatten()
+            dense = flat if flat.stride() == (1,) else flat.new_empty(len(flat)).copy_(flat)
+            start = zlib.crc32(dense.view(torch.uint8).numpy(force=True).data, start)
+    return start
+
+
 def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
@@ -147,6 +180,11 @@ def same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
+def dense_like(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor with its dims in the same memory order, and with no gaps or overlaps."""
+    return tensor if tensor.is_contiguous() else torch.empty_like(tensor)
+
+
 def copy_with_room(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
     """A copy of `part` with its dims in the memory order of those of `whole`.
 
@@ -154,7 +192,7 @@ def copy_with_room(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
     """
     order = list(range(whole.ndim))
     if not whole.is_contiguous():
-        given = torch.empty_like(whole).stride()
+        given = dense_like(whole).stride()
         order.sort(key=lambda dim: -given[dim])
     strides, step = [0] * whole.ndim, 1
     for dim in reversed(order):
