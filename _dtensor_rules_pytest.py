@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Set for the ranks that the plugin starts: the folder through which they reach it.
 LAUNCH_VARIABLE = "DTENSOR_RULES_TEST_LAUNCH"
+BACKENDS = ("auto", "gloo", "nccl", "cuda")
 WORLD: pytest.StashKey[World] = pytest.StashKey()
 
 
@@ -43,9 +44,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption(
         "--distributed-backend",
-        choices=["auto", "gloo", "nccl"],
+        choices=BACKENDS,
         default="auto",
-        help="auto takes nccl if every rank can have a GPU, and gloo otherwise",
+        help="for tests whose marker names none: gloo on the CPU; nccl with a GPU for each rank; "
+        "cuda, which is nccl or else GPUs shared over gloo; auto, which is nccl or else gloo",
     )
 
 
@@ -61,8 +63,8 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "distributed(world_size, mesh_shape=None, mesh_dim_names=None, timeout=None): "
-        "run the test on world_size ranks under torchrun",
+        "distributed(world_size, mesh_shape=None, mesh_dim_names=None, timeout=None, "
+        "backend=None): run the test on world_size ranks under torchrun",
     )
 
 
@@ -87,7 +89,7 @@ def _distributed_world(request: pytest.FixtureRequest) -> World:
 
 @pytest.fixture
 def device(_distributed_world: World) -> torch.device:
-    """This rank's GPU under NCCL, and the CPU under gloo."""
+    """This rank's GPU if the ranks run on GPUs, and the CPU otherwise."""
     return _distributed_world.device
 
 

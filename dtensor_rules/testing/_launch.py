@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import torch
 
 from _dtensor_rules_pytest import LAUNCH_VARIABLE
 from dtensor_rules.testing._outcome import Outcome, name_ranks
@@ -52,6 +53,18 @@ def _command(config: pytest.Config, world_size: int, folder: Path) -> list[str]:
     ]
 
 
+def gpus_of_worker(world_size: int) -> dict[str, str]:
+    """Each xdist worker's ranks start at the GPU where those of the worker before it end."""
+    worker = int(re.sub(r"\D", "", os.environ.get("PYTEST_XDIST_WORKER", "")) or 0)
+    count = torch.cuda.device_count()
+    if not (worker and count):
+        return {}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",")[:count] if visible else list(map(str, range(count)))
+    first = worker * world_size % count
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[first:] + gpus[:first])}
+
+
 def _environment(folder: Path) -> dict[str, str]:
     inherited = {name: text for name, text in os.environ.items() if not _OUTER_JOB.fullmatch(name)}
     environment = {"OMP_NUM_THREADS": "1", **inherited, LAUNCH_VARIABLE: str(folder)}
@@ -60,14 +73,16 @@ def _environment(folder: Path) -> dict[str, str]:
 
 
 class Launch:
-    def __init__(self, config: pytest.Config, world_size: int, paths: list[str]) -> None:
+    def __init__(
+        self, config: pytest.Config, world_size: int, backend: str, paths: list[str]
+    ) -> None:
         self._world_size = world_size
         self._folder = Path(tempfile.mkdtemp(prefix="dtensor-rules-"))
         self._ranks: dict[Any, int] = {}  # by connection
         self._pids: dict[int, int] = {}
         self._read = dict.fromkeys(range(world_size), 0)
         self._idle = False
-        (self._folder / "paths.json").write_text(json.dumps(paths))
+        (self._folder / "launch.json").write_text(json.dumps({"paths": paths, "backend": backend}))
         with socket.socket(socket.AF_UNIX) as server, self._log.open("wb") as log:
             folder = os.open(self._folder, os.O_RDONLY)
             server.bind(socket_address(folder))
@@ -76,7 +91,7 @@ class Launch:
             self._keeper = subprocess.Popen(
                 _command(config, world_size, self._folder),
                 cwd=config.invocation_params.dir,
-                env=_environment(self._folder),
+                env=_environment(self._folder) | gpus_of_worker(world_size),
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -109,7 +124,7 @@ class Launch:
             if not outcome.raised:
                 outcome.fault = f"{name_ranks(running)} did not finish within {timeout:g} s"
         outcome.output = self._new_output()
-        self._idle = outcome.ranks_in_step
+        self._idle = outcome.ranks_in_step and not outcome.lost_gpu
         return outcome
 
     def close(self) -> None:
@@ -167,7 +182,8 @@ class Launch:
                 except (EOFError, OSError):
                     lost.append(running.pop(connection))
                     continue
-                if message is None:
+                if isinstance(message, bool):
+                    outcome.lost_gpu |= message
                     del running[connection]
                 else:
                     outcome.add(running[connection], message)

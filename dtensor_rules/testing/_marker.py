@@ -6,7 +6,9 @@ from typing import Any
 
 import pytest
 
-_ARGUMENTS = ("world_size", "mesh_shape", "mesh_dim_names", "timeout")
+from _dtensor_rules_pytest import BACKENDS
+
+_ARGUMENTS = ("world_size", "mesh_shape", "mesh_dim_names", "timeout", "backend")
 _DEFAULT_WORLD_SIZE = 2
 
 
@@ -21,6 +23,7 @@ class Marker:
     mesh_shape: tuple[int, ...]
     mesh_dim_names: tuple[str, ...] | None
     timeout: float
+    backend: str | None = None
 
 
 def _is_count(value: object) -> bool:
@@ -38,7 +41,7 @@ def _arguments(item: pytest.Item) -> dict[str, Any]:
                 + ", ".join(_ARGUMENTS[1:])
             )
         if own.keys() & {"world_size", "mesh_shape"}:
-            given = {"timeout": given.get("timeout")}
+            given = {name: given.get(name) for name in ("timeout", "backend")}
         given.update(own)
     return {name: value for name, value in given.items() if value is not None}
 
@@ -62,4 +65,7 @@ def read_marker(item: pytest.Item) -> Marker:
     timeout = given.get("timeout", item.config.getoption("distributed_timeout"))
     if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise MarkerError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    return Marker(size, shape, tuple(names) if names else None, timeout)
+    backend = given.get("backend")
+    if backend not in (None, *BACKENDS):
+        raise MarkerError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    return Marker(size, shape, tuple(names) if names else None, timeout, backend)

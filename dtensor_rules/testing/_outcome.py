@@ -43,6 +43,7 @@ class Outcome:
     fault: str | None = None
     fault_duration: float = 0.0
     unfinished: list[int] = field(default_factory=list)
+    lost_gpu: bool = False
 
     def add(self, rank: int, serialized: dict[str, Any]) -> None:
         config = self.item.config

@@ -1,17 +1,18 @@
 """Runs tests in place when the user started pytest itself under torchrun."""
 
+import contextlib
 import faulthandler
 import os
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
 from _pytest.runner import runtestprotocol
 
 from _dtensor_rules_pytest import WORLD
-from dtensor_rules.testing._outcome import Outcome
+from dtensor_rules.testing._outcome import Outcome, name_ranks
 from dtensor_rules.testing._world import World
 
 # Giving up on the other ranks ends the whole run here, so they get longer than in a launch.
@@ -39,12 +40,9 @@ class OuterJob:
         if len(set(names.values())) > 1:
             self._broken = True
             pytest.exit(f"the ranks must run the same tests in the same order, but reached {names}")
-        faulthandler.dump_traceback_later(timeout, exit=True, file=self._stderr)
-        try:
+        with self._time_limit(timeout):
             self.world.prepare_test()
             reports = runtestprotocol(item, log=False, nextitem=nextitem)
-        finally:
-            faulthandler.cancel_dump_traceback_later()
 
         own = Outcome(item, self.world.size, [(self.world.rank, report) for report in reports])
         answers = self._exchange(self._serialize(reports), _GRACE_SECONDS if own.raised else None)
@@ -56,6 +54,12 @@ class OuterJob:
         if outcome.unfinished:
             self._broken = True
             item.session.shouldfail = "the other ranks are stuck, and torchrun must stop them"
+            return outcome
+        with self._time_limit(timeout):
+            lost = self.world.lost_gpu()
+        if ranks := [rank for rank, answer in self._exchange(lost).items() if answer]:
+            self._broken = True
+            item.session.shouldfail = f"CUDA no longer works on {name_ranks(ranks)}"
         return outcome
 
     def run_on_first_rank(
@@ -69,6 +73,14 @@ class OuterJob:
         os.close(self._stderr)
         if not self._broken:
             self.world.close()
+
+    @contextlib.contextmanager
+    def _time_limit(self, seconds: float) -> Iterator[None]:
+        faulthandler.dump_traceback_later(seconds, exit=True, file=self._stderr)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
     def _serialize(self, reports: list[pytest.TestReport]) -> list[Any]:
         serialize = self._config.hook.pytest_report_to_serializable

@@ -1,7 +1,7 @@
 """The pytest process of one rank: it collects, then runs the tests that the launch names.
 
 The rank sends (rank, pid) once it is ready. For each (node id, next node id) that it receives, it
-sends the test's reports and then None.
+sends the test's reports, and then a bool: whether it has lost its GPU.
 """
 
 import faulthandler
@@ -54,7 +54,8 @@ class Rank:
         self._folder = folder
         self._rank = int(os.environ["RANK"])
         vars(config.option).update(_OPTIONS, basetemp=str(folder / f"tmp{self._rank}"))
-        config.args = json.loads((folder / "paths.json").read_text())
+        launch = json.loads((folder / "launch.json").read_text())
+        config.args, config.option.distributed_backend = launch["paths"], launch["backend"]
 
         # Tests write to a file, which survives a crash. pytest's reporter binds sys.stdout before
         # the session starts, so its own lines stay in torchrun's output.
@@ -95,7 +96,7 @@ class Rank:
             session._setupstate.teardown_exact(items[name])
             world.prepare_test()
             session.ihook.pytest_runtest_protocol(item=items[name], nextitem=items.get(following))
-            self._launch.send(None)
+            self._launch.send(world.lost_gpu())
         session._setupstate.teardown_exact(None)
         world.close()
         return True

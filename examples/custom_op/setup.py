@@ -1,14 +1,14 @@
-"""Builds the CUDA kernels too where there is a GPU, or FORCE_CUDA=1."""
+"""Builds the CUDA kernels too where there are a GPU and a toolkit, or FORCE_CUDA=1."""
 
 import os
 
 import torch
 from setuptools import setup
-from torch.utils.cpp_extension import BuildExtension, CppExtension, CUDAExtension
+from torch.utils.cpp_extension import CUDA_HOME, BuildExtension, CppExtension, CUDAExtension
 
 import dtensor_rules
 
-with_cuda = torch.cuda.is_available() or os.environ.get("FORCE_CUDA") == "1"
+with_cuda = bool(torch.cuda.is_available() and CUDA_HOME) or os.environ.get("FORCE_CUDA") == "1"
 extension = (CUDAExtension if with_cuda else CppExtension)(
     "custom_op._ops",
     ["csrc/bias_silu.cpp", *(["csrc/bias_silu_cuda.cu"] if with_cuda else [])],

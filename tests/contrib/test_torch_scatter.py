@@ -10,9 +10,11 @@ from torch.testing import assert_close
 
 import dtensor_rules as dr
 
-torch_scatter = pytest.importorskip("torch_scatter")
+torch_scatter = pytest.importorskip("torch_scatter", reason="needs torch_scatter")
 importlib.import_module("dtensor_rules.contrib.torch_scatter")
 ops = torch.ops.torch_scatter
+# The indices lie on the CPU, and torch_scatter may be built without its CUDA kernels.
+on_two_ranks = pytest.mark.distributed(world_size=2, backend="gloo")
 
 INDEX = torch.tensor([0, 0, 1, 3, 3, 3])
 POINTERS = torch.tensor([0, 2, 3, 3, 6])
@@ -48,7 +50,7 @@ def check(mesh, function, whole, placement, *rest, sharded_rest=None, run=None):
     return collectives.get_total_counts()
 
 
-@pytest.mark.distributed(world_size=2)
+@on_two_ranks
 @pytest.mark.parametrize("name", CALLS)
 def test_each_op(mesh, name):
     rows, *rest = CALLS[name]
@@ -56,7 +58,7 @@ def test_each_op(mesh, name):
     assert check(mesh, getattr(ops, name), source(rows, 5), Shard(0), *rest) == 1
 
 
-@pytest.mark.distributed(world_size=2)
+@on_two_ranks
 @pytest.mark.parametrize("dim_size", [None, 5])
 def test_a_sharded_index(mesh, dim_size):
     index = torch.tensor([[0, 1, 0], [3, 3, 0]])  # the ranks' largest indices differ
@@ -67,7 +69,7 @@ def test_a_sharded_index(mesh, dim_size):
     assert (count == 0) == (dim_size is not None)
 
 
-@pytest.mark.distributed(world_size=2)
+@on_two_ranks
 def test_out(mesh):
     whole, out = source(6, 4).detach(), torch.ones(4, 4, dtype=torch.float64)
     sharded = distribute_tensor(whole, mesh, [Shard(1)])
@@ -76,7 +78,7 @@ def test_out(mesh):
     assert_close(sharded_out.full_tensor(), out.index_add(0, INDEX, whole))
 
 
-@pytest.mark.distributed(world_size=2)
+@on_two_ranks
 def test_compiled_with_dtensors(mesh):
     function = torch_scatter.segment_sum_csr
     run = torch.compile(function, backend="aot_eager", fullgraph=True)

@@ -91,7 +91,7 @@ def test_leaves_nothing_behind(ops):
     assert ops.mul_sound(torch.ones(2), torch.ones(2)).tolist() == [1, 1]
 
 
-@pytest.mark.distributed(world_size=2)
+@pytest.mark.distributed(world_size=2, backend="gloo")  # the kernel is host code
 def test_plan_and_collectives(ops, mesh):
     dr.register(ops.mul_sound, "a[m _], b[m _] -> [m _]")
     a, b = (distribute_tensor(torch.ones(4, 4), mesh, [Shard(dim)]) for dim in (0, 1))

@@ -12,7 +12,6 @@ from xml.etree import ElementTree
 import pytest
 
 import _dtensor_rules_pytest
-from dtensor_rules.testing import _world
 from dtensor_rules.testing._marker import Marker, MarkerError, read_marker
 
 PYTEST = [sys.executable, "-m", "pytest", "-p", "dtensor_rules.testing"]
@@ -22,6 +21,7 @@ ENVIRONMENT = {
     "PYTHONPATH": str(Path(_dtensor_rules_pytest.__file__).parent),
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "CUDA_VISIBLE_DEVICES": "",
 }
 
 
@@ -84,6 +84,8 @@ def test_each_test_is_reported_by_name(healthy):
         "test_sum[5]": "passed",
         "test_other_size": "passed",
         "test_mesh_shape": "passed",
+        "test_asks_for_gloo": "passed",
+        "test_asks_for_missing_gpus": "skipped",
         "test_folders_and_seeds": "passed",
         "test_fails_everywhere": "failure",
         "test_destroys_the_group": "passed",
@@ -113,6 +115,7 @@ def test_tests_share_a_launch_and_fixtures_run_only_on_ranks(healthy):
             "test_fails_while_the_other_waits",
             ["bad shard", "before failing", "Stopped rank 0", "in barrier"],
         ),
+        ("faulty", "test_a_kernel_faults_later", ["ranks 0, 1", "device-side assert"]),
         ("faulty", "test_crashes", ["rank 1 crashed (signal 11", "before crashing"]),
         (
             "faulty",
@@ -153,6 +156,17 @@ def test_under_torchrun_every_rank_reports_every_test(tmp_path):
     assert process.returncode != 0
     assert "1 failed, 3 passed" in process.stdout
     assert "Failed on rank 1 of 2" in process.stdout
+    assert "world_size=2: gloo, on the CPU" in process.stdout
+
+
+def test_under_torchrun_a_lost_gpu_ends_the_run(tmp_path):
+    command = [*TORCHRUN, "--local-addr=127.0.0.1", *PYTEST[1:], "-k", "faults"]
+    folder = copy_suite("faulty", tmp_path)
+    process = run(command, folder)
+    for daemon in (folder / "pids").read_text().split()[2::3]:  # no launch is there to end them
+        os.kill(int(daemon), signal.SIGKILL)
+    assert "CUDA no longer works on ranks 0, 1" in process.stdout
+    assert "1 failed, 4 deselected" in process.stdout
 
 
 def test_unused_plugin_imports_nothing_and_leaves_foreign_markers_alone(tmp_path):
@@ -174,6 +188,11 @@ def marked(request, *marks):
     return read_marker(request.node)
 
 
+def test_closer_marker_keeps_the_backend(request):
+    marks = pytest.mark.distributed(backend="gloo"), pytest.mark.distributed(3)
+    assert marked(request, *marks).backend == "gloo"
+
+
 def test_closer_marker_overrides_the_mesh_and_keeps_the_timeout(request):
     outer = pytest.mark.distributed(mesh_shape=(2, 2), mesh_dim_names=("a", "b"), timeout=7)
     assert marked(request, outer) == Marker(4, (2, 2), ("a", "b"), 7)
@@ -190,18 +209,9 @@ def test_closer_marker_overrides_the_mesh_and_keeps_the_timeout(request):
         {"mesh_shape": 4},
         {"mesh_shape": (2, 2), "mesh_dim_names": "tp"},
         {"timeout": 0},
+        {"backend": "mpi"},
     ],
 )
 def test_bad_marker_names_the_argument(request, arguments):
     with pytest.raises(MarkerError, match=list(arguments)[-1]):
         marked(request, pytest.mark.distributed(**arguments))
-
-
-def test_nccl_needs_a_gpu_for_every_rank(monkeypatch):
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
-    monkeypatch.setattr("torch.distributed.is_nccl_available", lambda: True)
-    assert _world.choose_backend("auto", 2) == "nccl"
-    assert _world.choose_backend("auto", 4) == "gloo"
-    assert _world.choose_backend("gloo", 2) == "gloo"
-    with pytest.raises(pytest.UsageError, match="found 2"):
-        _world.choose_backend("nccl", 4)

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 pytestmark = pytest.mark.distributed(world_size=2)
@@ -14,7 +15,12 @@ pytestmark = pytest.mark.distributed(world_size=2)
 
 @pytest.fixture(autouse=True)
 def record_processes():
-    daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    daemon = subprocess.Popen(
+        ["sleep", "600"],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
     with Path("pids").open("a") as file:
         print(os.getpid(), os.getppid(), daemon.pid, file=file)
     dist.barrier()
@@ -39,6 +45,15 @@ def test_hangs():
     if dist.get_rank() == 1:
         print("last words before hanging")
         ctypes.PyDLL(None).system(b"sleep 600")  # holds the GIL
+
+
+def test_a_kernel_faults_later():
+    """Plays a GPU whose kernel fails after the test has returned."""
+
+    def synchronize(device=None):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, synchronize
 
 
 def test_runs_after_faults():

@@ -37,6 +37,16 @@ def test_mesh_shape(mesh, make_mesh):
         make_mesh((3,))
 
 
+@pytest.mark.distributed(backend="gloo")
+def test_asks_for_gloo(mesh, device):
+    assert (dist.get_backend(), mesh.device_type, device.type) == ("gloo", "cpu", "cpu")
+
+
+@pytest.mark.distributed(world_size=512, backend="nccl")
+def test_asks_for_missing_gpus():
+    raise AssertionError
+
+
 def test_folders_and_seeds(tmp_path, shared_tmp_path):
     seen = [None, None]
     dist.all_gather_object(seen, (tmp_path, shared_tmp_path, torch.rand(()).item()))
