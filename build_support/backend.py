@@ -5,11 +5,15 @@ from typing import Any
 from setuptools import build_meta
 from setuptools.build_meta import *  # noqa: F403
 
-from build_support.target import OLDEST_TORCH, find_torch
+from build_support import BuildError
+from build_support.target import torch_to_fetch
 
 
 def _missing_torch() -> list[str]:
-    return [] if find_torch() else [f"torch>={OLDEST_TORCH[0]}.{OLDEST_TORCH[1]}"]
+    try:
+        return torch_to_fetch()
+    except BuildError as error:
+        raise SystemExit(f"error: dtensor_rules: {error}") from None
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:  # type: ignore[no-redef]

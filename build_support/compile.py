@@ -113,8 +113,13 @@ def build(torch: Torch) -> Path:
     """Compiles what changed, and returns the extension module."""
     choice = choose_toolkit(torch)
     toolkit = choice if isinstance(choice, Toolkit) else None
-    devices = f"CPU and CUDA {toolkit.version}" if toolkit else f"CPU only ({choice})"
-    print(f"dtensor_rules: building for torch {torch.version}: {devices}", flush=True)
+    devices = f"CPU only ({choice})"
+    if toolkit:
+        targets = " ".join(flag.rpartition("=")[2] for flag in toolkit.gencode)
+        devices = f"CPU and CUDA {toolkit.version} ({targets})"
+    print(
+        f"dtensor_rules: building for torch {torch.version} in {torch.root}: {devices}", flush=True
+    )
 
     # Paths stay relative, so that ccache serves every checkout.
     folder = Path("build", f"{torch.tag}-{sysconfig.get_config_var('SOABI')}")

@@ -1,5 +1,6 @@
 """Decides whether the CUDA kernels are built, with which toolkit and for which GPUs."""
 
+import json
 import os
 import re
 import shlex
@@ -11,7 +12,15 @@ from dataclasses import dataclass
 from build_support import BuildError
 from build_support.target import Torch
 
-_DEFAULT_ARCHITECTURES = ("80", "90", "100")
+# torch.cuda.get_arch_list() is empty without a GPU.
+_PROBE = """
+import sys
+del sys.path[0]
+import json, re, torch
+gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+present = ["%d%d" % torch.cuda.get_device_capability(gpu) for gpu in gpus]
+print(json.dumps([present, re.findall("sm_([0-9]+)", torch._C._cuda_getArchFlags())]))
+"""
 _FAMILIES = {
     "Turing": "7.5+PTX",
     "Ampere": "8.0 8.6+PTX",
@@ -58,6 +67,35 @@ def _find_nvcc() -> str | None:
     return shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
 
 
+def default_architectures(
+    present: Collection[str], torchs_own: Collection[str], supported: Collection[str]
+) -> str:
+    """A TORCH_CUDA_ARCH_LIST for the GPUs present, or else for those that torch was built for.
+
+    A GPU that is newer than nvcc runs the PTX of the newest architecture below it.
+    """
+    known = sorted(map(int, supported))
+    for wanted in (present, torchs_own):
+        nearest = {max(a for a in known if a <= w) for w in map(int, wanted) if w >= known[0]}
+        if nearest:
+            return ";".join(f"{a // 10}.{a % 10}" for a in sorted(nearest)) + "+PTX"
+    raise BuildError("this nvcc builds for none of torch's GPUs. Set TORCH_CUDA_ARCH_LIST.")
+
+
+def _architectures(torch: Torch, supported: Collection[str]) -> str:
+    if wanted := os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip(" ;,"):
+        return wanted
+    probe = subprocess.run(
+        [*torch.interpreter, "-c", _PROBE], capture_output=True, text=True, check=False
+    )
+    if probe.returncode != 0:
+        raise BuildError(
+            f"torch could not be asked for the GPUs:\n{probe.stderr}Set TORCH_CUDA_ARCH_LIST."
+        )
+    present, torchs_own = json.loads(probe.stdout.splitlines()[-1])
+    return default_architectures(present, torchs_own, supported)
+
+
 def gencode_flags(wanted: str, supported: Collection[str]) -> list[str]:
     """Turns a TORCH_CUDA_ARCH_LIST into nvcc flags. `supported` holds names such as "90"."""
     entries = [
@@ -65,9 +103,6 @@ def gencode_flags(wanted: str, supported: Collection[str]) -> list[str]:
         for word in re.findall(r"[^\s;,]+", wanted)
         for entry in _FAMILIES.get(word, word).split()
     ]
-    if not entries:
-        entries = [f"{a[:-1]}.{a[-1]}" for a in _DEFAULT_ARCHITECTURES if a in supported]
-        entries[-1] += "+PTX"
     targets: dict[str, bool] = {}
     for entry in entries:
         match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", entry)
@@ -109,7 +144,7 @@ def _toolkit(torch: Torch) -> Toolkit | str:
     home = os.path.normpath(settings.get("TOP", "/usr").strip())
     libraries.append(os.path.join(home, "lib"))
     supported = re.findall(r"sm_(\d+)\b", _ask(nvcc, "--list-gpu-code"))
-    gencode = gencode_flags(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), set(supported))
+    gencode = gencode_flags(_architectures(torch, supported), set(supported))
     return Toolkit(nvcc, home, version, includes, libraries, gencode)
 
 

@@ -3,11 +3,9 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +29,7 @@ class Torch:
     root: Path
     version: str
     cuda: str | None
+    interpreter: tuple[str, ...] = (sys.executable,)  # the command that can import it
 
     @property
     def tag(self) -> str:
@@ -38,50 +37,74 @@ class Torch:
         return f"torch-{self.version}"
 
 
-def _front_end() -> str | None:
-    """The interpreter that runs a front end such as `python -m build`."""
+def _creator() -> str | None:
+    """The interpreter that made this venv, if the venv records it."""
+    lines = Path(sys.prefix, "pyvenv.cfg").read_text().splitlines()
+    settings = {key: value for key, _, value in (line.partition(" = ") for line in lines)}
+    if "command" in settings:
+        return settings["command"].partition(" -m ")[0]
+    # The venv module of 3.10 records no command, but its home is the creator's own folder.
+    if sys.version_info < (3, 11) and not settings.keys() & {"virtualenv", "uv"}:
+        return os.path.join(settings["home"], "python3")
+    return None
+
+
+def _is_for_build_command() -> bool:
+    """Whether this is the temporary venv of `python -m build`."""
+    return Path(sys.prefix).name.startswith("build-env-")
+
+
+def _target_python() -> str | None:
+    """The interpreter of the environment that the build is for, unless nothing tells."""
+    # pip isolates through PYTHON* variables. Other front ends make a temporary venv.
+    if "pip-build-env-" in os.environ.get("PYTHONPATH", "") or sys.prefix == sys.base_prefix:
+        return sys.executable
+    if "build-env-" in Path(sys.prefix).name and (creator := _creator()):
+        return creator
+    active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+    return os.path.join(active, "bin", "python") if active else None
+
+
+def _torch_of(*interpreter: str) -> Torch | None:
     try:
-        program = Path(f"/proc/{os.getppid()}/cmdline").read_bytes().split(b"\0")[0]
-    except OSError:
+        probe = subprocess.run(
+            [*interpreter, "-c", _PROBE], capture_output=True, text=True, check=True
+        )
+    except (OSError, subprocess.CalledProcessError):
         return None
-    name = os.fsdecode(program)
-    return shutil.which(name) if Path(name).name.startswith("python") else None
-
-
-def _interpreters() -> Iterator[list[str]]:
-    if chosen := os.environ.get("DTENSOR_RULES_PYTHON"):
-        yield [chosen, "-E"]
-        return
-    yield [sys.executable]
-    # pip isolates through PYTHON* variables, which -E ignores.
-    yield [sys.executable, "-E"]
-    # Other front ends isolate through a temporary venv.
-    if front_end := _front_end():
-        yield [front_end, "-E"]
-        return
-    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-        if prefix := os.environ.get(variable):
-            yield [os.path.join(prefix, "bin", "python"), "-E"]
-            return
+    abi, root, version, cuda = json.loads(probe.stdout.splitlines()[-1])
+    if abi != sysconfig.get_config_var("SOABI"):
+        return None
+    return Torch(Path(root).resolve(), version, cuda, interpreter)
 
 
 def find_torch() -> Torch | None:
-    for interpreter in _interpreters():
-        try:
-            probe = subprocess.run(
-                [*interpreter, "-c", _PROBE], capture_output=True, text=True, check=True
-            )
-        except (OSError, subprocess.CalledProcessError):
-            continue
-        abi, root, version, cuda = json.loads(probe.stdout.splitlines()[-1])
-        if abi == sysconfig.get_config_var("SOABI"):
-            return Torch(Path(root).resolve(), version, cuda)
     if chosen := os.environ.get("DTENSOR_RULES_PYTHON"):
+        if torch := _torch_of(chosen, "-E"):
+            return torch
         raise BuildError(
-            f"DTENSOR_RULES_PYTHON={chosen} must be a Python "
+            f"DTENSOR_RULES_PYTHON={chosen} must be the absolute path of a Python "
             f"{sysconfig.get_python_version()} interpreter that has torch installed"
         )
-    return None
+    if torch := _torch_of(sys.executable):
+        return torch
+    target = _target_python()
+    return _torch_of(target, "-E") if target else None
+
+
+def torch_to_fetch() -> list[str]:
+    """An installer gives an environment without torch the newest, so the build takes that too."""
+    if find_torch():
+        return []
+    target = _target_python()
+    if target is None or _is_for_build_command():
+        found = f"{target} has no torch" if target else "build isolation hides your environment"
+        raise BuildError(
+            f"{found}, and a wheel loads only under the torch that it was built for. In an "
+            "environment that has torch, run `python -m build --no-isolation` (for an installer, "
+            "--no-build-isolation), or set DTENSOR_RULES_PYTHON to that environment's python."
+        )
+    return [f"torch>={OLDEST_TORCH[0]}.{OLDEST_TORCH[1]}"]
 
 
 def require_torch() -> Torch:

@@ -74,7 +74,7 @@ def source(tmp_path):
 def dist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     source = shutil.copytree(ROOT, folder / "source", ignore=GENERATED)
-    run(sys.executable, "-m", "build", "--outdir", folder, cwd=source)
+    run(os.path.relpath(sys.executable, source), "-m", "build", "--outdir", folder, cwd=source)
     shutil.rmtree(source)
     return folder
 
