@@ -19,6 +19,7 @@ from dtensor_rules.doctor._diagnose import diagnose
 from dtensor_rules.doctor._entry import Entry
 from dtensor_rules.doctor._finding import SEVERITIES, Finding
 from dtensor_rules.doctor._libraries import UnsafeLibrary, check_import
+from dtensor_rules.sharding.internals import kernel_and_signature
 
 _EXAMPLE = "example: dtensor-rules doctor --library ops.so mylib::add a=8x16 b=8x16:float32"
 
@@ -68,7 +69,8 @@ def _tensor(sample: TensorSample, generator: torch.Generator) -> torch.Tensor:
 def _samples(op: OpOverload, words: list[str]) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(0)
     tensors = {a.name for a in dispatcher.schema_of(op).arguments if holds_tensors(a)}
-    given = {k: as_tensors(v) if k in tensors else v for k, v in parse_samples(words).items()}
+    given = parse_samples(words, kernel_and_signature(op)[1])
+    given |= {name: as_tensors(given[name]) for name in tensors & given.keys()}
     values: dict[str, Any] = pytree.tree_map_only(
         TensorSample, lambda sample: _tensor(sample, generator), given
     )

@@ -9,7 +9,14 @@ import torch
 from dtensor_rules import _C
 from dtensor_rules._errors import RuleError, ShardingError
 from dtensor_rules.cli import _loading
-from dtensor_rules.cli._samples import TENSOR_FORM, TensorSample, as_tensors, parse_samples
+from dtensor_rules.cli._samples import (
+    TENSOR_FORM,
+    TensorSample,
+    as_numbers,
+    as_tensors,
+    parse_samples,
+    unbracketed,
+)
 from dtensor_rules.sharding import internals
 from dtensor_rules.sharding.internals import (
     REQUIRED,
@@ -23,7 +30,9 @@ from dtensor_rules.sharding.internals import (
     rules,
 )
 
-_MESH_DIM = re.compile(r"(?:([A-Za-z_]\w*)=)?([1-9][0-9]{0,6})", re.ASCII)
+_MESH_DIM = re.compile(
+    r"""\s*(?:['"]?([A-Za-z_]\w*)['"]?\s*[=:]\s*)?([1-9][0-9]{0,6})\s*""", re.ASCII
+)
 _EXAMPLE = (
     "example: dtensor-rules explain 'a[m k], b[k n] -> sum[m n]' --mesh dp=2,tp=4 "
     "a=512x1024:S0,S1 b=1024x256:R,S1:bfloat16"
@@ -31,7 +40,9 @@ _EXAMPLE = (
 
 
 def _parse_mesh(text: str) -> dict[str, int]:
-    matches = [_MESH_DIM.fullmatch(word) for word in re.split(r",|(?<=\d)x(?=\d)", text)]
+    dims = (unbracketed(text) or text).strip().removeprefix("{").removesuffix("}").removesuffix(",")
+    words = re.split(r",|(?<=\d)\s*[x\u00d7]\s*(?=\d)|(?<=\d)\s+(?=\w)", dims)
+    matches = list(map(_MESH_DIM.fullmatch, words))
     mesh = {m[1] or str(i): int(m[2]) for i, m in enumerate(matches) if m is not None}
     if len(mesh) != len(matches):
         raise ShardingError(f"--mesh {text!r} is not a mesh shape. Write 4, 2,4 or dp=2,tp=4.")
@@ -73,16 +84,19 @@ def _explanation(options: argparse.Namespace) -> Explanation:
     _loading.load(options)
     mesh = _parse_mesh(options.mesh)
     shape = list(mesh.values())
-    values = parse_samples(options.arguments)
     mutated = set(options.mutates)
     if "[" in options.rule:
         signature = Signature("rule", [], more_keywords=True)
         rule = CheckedRule(options.rule, signature, has_collective=True)
+        values = parse_samples(options.arguments)
     else:
         callee = callee_of(options.rule)
+        values = parse_samples(options.arguments, callee.signature)
         signature, rule = callee.signature, callee.source.for_call((), values)
         mutated |= callee.facts.mutated
     values |= {p.name: as_tensors(values[p.name]) for p in rule.operands if p.name in values}
+    integers = values.keys() & {argument.parameter.name for argument in rule.integers}
+    values |= {name: as_numbers(values[name]) for name in integers}
     _check_names(rule, signature, values)
     operands = [
         _operand(str(name), index, length, sample, shape)

@@ -5,8 +5,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from torch.distributed.tensor import Partial, Replicate, Shard
 
 from dtensor_rules.cli import main
+from dtensor_rules.cli._samples import TensorSample, parse_value
+from tests.distributed.support import strided
 
 MATMUL = "a[m k], b[k n] -> sum[m n]"
 
@@ -56,6 +60,11 @@ def test_explain_says_why(capsys, words, why):
         (["a=8x8:S2", "b=8x8", "--mesh", "2"], "a has 2 dims"),
         (["a=8x8:Q", "b=8x8", "--mesh", "2"], "neither a dtype nor a placement"),
         (["a=8xx8", "b=8x8", "--mesh", "2"], "is not a shape"),
+        (["a=(8 8):S0", "b=8x8", "--mesh", "2"], "is not a shape"),
+        (["a=(8,8", "b=8x8", "--mesh", "2"], "is not a shape"),
+        (["a=8x8:fp17", "b=8x8", "--mesh", "2"], "neither a dtype nor a placement"),
+        (["a=" + "[" * 5000 + "]" * 5000, "b=8x8", "--mesh", "2"], "lists do not nest"),
+        (["a=8x8", "b=8x8", "--mesh", "2,,4"], "is not a mesh shape"),
         (["a=8x8", "b=4x8", "--mesh", "2"], "k is 8 by a"),
         (["a=8x8", "b=1.5", "--mesh", "2"], "is not a tensor"),
         (["a=8x8", "b=8x8", "--mesh", "0"], "is not a mesh shape"),
@@ -66,6 +75,56 @@ def test_explain_says_why(capsys, words, why):
 def test_bad_input_exits_with_2(capsys, words, message):
     assert main(["explain", MATMUL, *words]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("shape", [(), (8,), (8, 16)])
+def test_shapes_as_python_prints_them(shape):
+    for text in (f"{shape}", f"{torch.Size(shape)}", f"{list(shape)}:", f"{shape}: float32"):
+        assert parse_value("x", text).shape == shape
+    assert [it.shape for it in parse_value("xs", f"{[shape, torch.Size(shape)]}")] == [shape] * 2
+
+
+def test_placements_as_python_prints_them():
+    placements = Shard(1), Replicate(), Partial("max"), strided(0, 2), Partial()
+    texts = [f"{placements}", f"{list(placements)}", "".join(map(str, placements))]
+    texts += ["Shard(-1), Replicate(), Partial('max'), _StridedShard(0, split_factor=2), Partial()"]
+    expected = TensorSample((8, 16), torch.bfloat16, placements)
+    for text in texts:
+        assert parse_value("x", f"(8, 16):{text}:torch.bfloat16") == expected
+        assert parse_value("xs", f"[8x16:{text}:bf16, 8x16:bf16:{text}]") == [expected] * 2
+    assert parse_value("x", f"8:{(Shard(0),)}").placements == (Shard(0),)
+
+
+def test_short_names_of_dtypes():
+    names = {"bf16": "bfloat16", "FP16": "float16", "f32": "float32", "fp64": "float64"}
+    names |= {"i64": "int64", "u8": "uint8", "f8e4m3fn": "float8_e4m3fn", "half": "float16"}
+    for short, name in names.items():
+        assert parse_value("x", f"8:{short}").dtype == getattr(torch, name)
+        assert parse_value("mode", short) == short
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    ["2, 4", "(2, 4)", "[2,4]", "2 x 4", "2 4", "torch.Size([2, 4])", "(dp=2, tp=4)", "dp=2 tp=4"],
+)
+def test_meshes_as_people_write_them(capsys, mesh):
+    report = explain(capsys, "x[_] -> [_]", "x=(64,):(Replicate(), Shard(dim=0))", "--mesh", mesh)
+    assert report["bytes"] == 64 * 4 * 3 // 4
+
+
+def test_every_command_takes_pasted_tensors(capsys):
+    words = "dtensor_rules::swiglu", "gate=(4, 8):fp32", "up=torch.Size([4, 8])"
+    for command in (["doctor"], ["verify"], ["infer"], ["explain", "--mesh={'dp': 2, 'tp': 2}"]):
+        assert main([*command, *words]) == 0, capsys.readouterr().err
+
+
+def test_declared_types_tell_numbers_from_shapes_and_dtypes_from_text(capsys):
+    words = "aten::sum.dim_IntList", "self=(4,8)", "dim=(0,1)", "dtype=bf16"
+    assert main(["doctor", *words]) == 0, capsys.readouterr()
+    capsys.readouterr()
+    for sizes in ("(8, 4)", "(8,-1)", "torch.Size([8, 4])"):
+        words = "x[m _] -> [m _]; shape[0] = size(m)", "x=(8,4):S0", f"shape={sizes}", "--mesh=2"
+        assert explain(capsys, *words)["choices"] == {"0": "splits m"}
 
 
 def test_list_loads_the_users_module(tmp_path):
