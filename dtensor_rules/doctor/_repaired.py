@@ -31,8 +31,10 @@ from dtensor_rules.doctor._gradients import (
 )
 from dtensor_rules.doctor._guard import Examiner, Verdict
 
-# A write of zeros shows nothing, so more than one call is checked. Each check copies the arguments.
+# A write of zeros shows nothing, so more than one call is checked. Each check copies the arguments,
+# so after these only the 8th, 16th, ... are.
 _CHECKED_CALLS = 4
+_LARGEST_MODE = 16  # a larger int is taken for a size or a count
 _MOST_KINDS = 256
 
 
@@ -45,7 +47,7 @@ class Repaired:
         self._loses_gradients: dict[str, bool] = {}
         # Once a subclass or a graph relies on the schema, the kernel is held to it.
         self._is_relied_on = False
-        self._checks_left = _CHECKED_CALLS
+        self._calls: dict[tuple[object, ...], int] = {}  # by flags
 
     def on_autograd(self, keys: KeySet, *args: Any, **kwargs: Any) -> Any:
         plain = dispatcher.holds_data(keys)
@@ -69,7 +71,17 @@ class Repaired:
         if not self._is_relied_on:
             return self.catch_all(*args, **kwargs)
         call = Call.of(self._op, args, kwargs)
-        results = self._checked(call) if self._checks_left > 0 else call.run(self.catch_all)
+        flags = tuple(map(_as_flag, call.values))
+        count = self._calls.get(flags, 0) + 1
+        if count > _CHECKED_CALLS and count.bit_count() > 1:
+            results = call.run(self.catch_all)
+        elif call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            results, count = call.run(self.catch_all), count - 1
+        else:
+            results = self._checked(call)
+        if len(self._calls) > _MOST_KINDS:
+            self._calls.clear()
+        self._calls[flags] = count
         if any(result.alias_info is not None for result in call.schema.returns):
             return results
         return unshared(results, call.tensors)
@@ -175,9 +187,6 @@ class Repaired:
             torch.autograd.graph.increment_version(tensors_in([call.values[i] for i in written]))
 
     def _checked(self, call: Call) -> Any:
-        if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return call.run(self.catch_all)
-        self._checks_left -= 1
         written = written_by(call.schema)
         targets = tensors_in([call.values[i] for i in written])
         copies = [
@@ -189,7 +198,6 @@ class Repaired:
         ]
         results = call.run(self.catch_all)
         if changed := [name for name, now, before in copies if not same_bits(now, before)]:
-            self._checks_left += 1
             names = [*(call.schema.arguments[i].name for i in written), *dict.fromkeys(changed)]
             raise RuntimeError(
                 f"{self._op.name()} wrote to {changed[0]}, which its schema does not declare, so "
@@ -197,6 +205,15 @@ class Repaired:
                 f'Call dtensor_rules.repair("{self._op.name()}", mutates={names}).'
             )
         return results
+
+
+def _as_flag(value: object) -> object:
+    """What of an argument may turn a write on."""
+    if isinstance(value, str) or (isinstance(value, int) and abs(value) <= _LARGEST_MODE):
+        return value
+    if isinstance(value, torch.Tensor):
+        return "tensor", value.numel() == 0
+    return type(value), isinstance(value, float | list) and not value
 
 
 def _kind_of(call: Call) -> str:

@@ -191,6 +191,26 @@ def test_mutation(ops, name):
         op(TwoTensor(x, x), TwoTensor(total, total.clone()))
 
 
+@pytest.mark.parametrize("turned_on", [{"on": True}, {"mode": 2}, {"rate": 0.5}, {}])
+def test_a_hidden_write_that_starts_late_is_found(library, turned_on):
+    calls = []
+
+    def step(x, on=False, mode=1, rate=0.0):
+        x.numpy()[...] += on or mode == 2 or rate or len(calls) >= 7
+        calls.append(x)
+
+    library.define("step(Tensor x, bool on=False, int mode=1, float rate=0) -> ()")
+    library.impl("step", step, "CompositeImplicitAutograd")
+    x = torch.zeros(2)
+    with dr.repair(f"{library.ns}::step") as handle:
+        handle.op(TwoTensor(x, x.clone()))
+        while len(calls) < (5 if turned_on else 7):
+            handle.op(x)
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="wrote to x"):
+                handle.op(x, **turned_on)
+
+
 def test_infer_and_verify_take_a_repaired_op(ops):
     with dr.repair(ops.mul_inside):
         rule = dr.infer(ops.mul_inside, pair(), quiet=True)
@@ -228,7 +248,7 @@ def test_bad_requests(ops):
         dr.repair(ops.myadd, fake=lambda a: a)
 
 
-@pytest.mark.distributed(world_size=2)
+@pytest.mark.distributed(world_size=2, backend="gloo")  # the kernels are host code
 class TestWithDTensor:
     @staticmethod
     def sharded(mesh, tensors, placements=None):
