@@ -1,7 +1,7 @@
 # Every target sets up what it needs in a venv here, and builds what changed.
 #   TORCH=torch==2.13.0  another torch, in a venv of its own; further words go to pip
 #   PYTHON=python3.12    the interpreter that a new venv is made with
-#   ARGS='-k softmax'    passed on to the example, pytest, the fuzzer or the benchmarks
+#   ARGS='-k softmax'    passed on to the example, pytest, the fuzzer, the benchmarks or gpu-check
 
 PYTHON ?= python3
 ifeq ($(strip $(TORCH)),)
@@ -69,7 +69,7 @@ fuzz: $(VENV)/.torch ## fuzz the rule parser under ASan and UBSan (needs clang)
 bench: build ## run the benchmarks; ARGS=--help lists them
 	$(activate) $(python) -m benchmarks $(ARGS)
 
-gpu-check: ## test and time the CUDA kernels with PYTHON's own torch; ARGS=--dry-run on a CPU
+gpu-check: ## test on GPUs with PYTHON's own torch; ARGS=--help lists the stages
 	$(PYTHON) tests/gpu_check.py $(ARGS)
 
 build: compile $(VENV)/.project ## build the extension, and install it into the venv as editable
