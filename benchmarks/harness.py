@@ -5,6 +5,7 @@ import gc
 import itertools
 import re
 import statistics
+import resource
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -73,10 +74,16 @@ class Row:
         return Row(**{**fields, "figures": figures})
 
 
+def cpu_seconds() -> float:
+    """With the children that have ended, which is where `verify` and `infer` do their work."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
 def _clock(settings: Settings) -> float:
     if settings.device == "cuda":
         torch.cuda.synchronize()
-    return time.process_time() if settings.cpu_time else time.perf_counter()
+    return cpu_seconds() if settings.cpu_time else time.perf_counter()
 
 
 def _time(settings: Settings, call: Callable[[], object], repeats: int) -> float:

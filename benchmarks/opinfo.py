@@ -10,7 +10,6 @@ import itertools
 import math
 import statistics
 import sys
-import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtensor_rules as dr
+from benchmarks.harness import cpu_seconds
 from dtensor_rules._compat.simulation import simulated_mesh
 from dtensor_rules.checking.oracle._sample import Sample
 from dtensor_rules.checking.simulator import _placing
@@ -161,14 +161,14 @@ def _verdict(ours: set[str], theirs: set[str]) -> str:
 
 def compare(case: Case, counts: collections.Counter[str], seconds: list[float]) -> None:
     name, sample = case.op.name(), case.sample
-    start = time.process_time()
+    start = cpu_seconds()
     try:
         rule = dr.infer(case.op, sample.args, sample.kwargs, quiet=True)
     except (dr.RuleViolation, dr.ShardingError, dr.RuleError) as error:
         counts["no rule"] += 1
         print(f"{name}: no rule: {error}")
         return
-    seconds.append(time.process_time() - start)
+    seconds.append(cpu_seconds() - start)
     for fresh in case.fresh:
         counts["fresh samples"] += 1
         try:

@@ -2,6 +2,7 @@
 
 from dtensor_rules import _C, nn, ops  # noqa: F401  (_C defines the ops)
 from dtensor_rules._compat import backports as _backports
+from dtensor_rules._compat import shutdown as _shutdown
 from dtensor_rules._errors import LoadError, RuleError, RuleViolation, ShardingError
 from dtensor_rules.checking.infer._infer import infer
 from dtensor_rules.checking.job import _job
@@ -57,4 +58,5 @@ __all__ = [
 ]
 
 _backports.apply()
+_shutdown.install()
 _job.install()

@@ -10,6 +10,7 @@ void bind_programs(pybind11::module_& m);
 void bind_dtensors(pybind11::module_& m);
 void bind_calls(pybind11::module_& m);
 void bind_dispatch(pybind11::module_& m);
+void bind_process_groups(pybind11::module_& m);
 
 // Makes `name`, a class in dtensor_rules._errors, Python's current exception.
 void set_error(const char* name, const char* message);
