@@ -39,12 +39,13 @@ def test_a_count_is_a_tensor_of_one_dim_in_every_command(capsys):
 @pytest.mark.parametrize(
     ("words", "why"),
     [
-        (["x[m] -> [m]", "x=5:S0"], "would leave a shard empty"),
+        (["x[m _] -> [m _]", "x=5x2:S0"], "would leave a shard empty"),
+        (["x[m] -> max[]", "x=5:S0"], "result 0 needs a value from every rank"),
         (["x[(n 4)] -> [n]", "x=40:S0"], "inside a block"),
         (["x[(2 f)] -> [f]", "x=16:S0"], "every packed piece"),
         (["x[m] -> [m]", "x=8:P(max)"], "does not say linear x"),
         (["x[m], s[] ->", "x=8:S0", "s=()", "--mutates", "s"], "s is mutated and lacks m"),
-        (["xs[m] -> [m]; zip", "xs=[8:S0,5:S0]"], "m = 5 over 4 ranks"),
+        (["xs[m _] -> [m _]; zip", "xs=[8x2:S0,5x2:S0]"], "m = 5 over 4 ranks"),
         (["x[... _@d ...] -> [... _ ...]", "x=8x8:S1", "d=-1"], "so it stays whole"),
     ],
 )
