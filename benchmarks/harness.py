@@ -4,8 +4,8 @@ import dataclasses
 import gc
 import itertools
 import re
-import statistics
 import resource
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

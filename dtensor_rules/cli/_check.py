@@ -87,7 +87,9 @@ def _saved(path: str) -> dict[str, Any]:
 
 
 def _call(signature: Signature, options: argparse.Namespace) -> tuple[list[Any], dict[str, Any]]:
-    given = (_saved(options.sample) if options.sample else {}) | parse_samples(options.arguments, signature)
+    given = (_saved(options.sample) if options.sample else {}) | parse_samples(
+        options.arguments, signature
+    )
     values, elements = {}, 0
     for name, value in given.items():
         if (parameter := signature.find(name)) is None:

@@ -19,7 +19,7 @@ LINEAR = "linear "
 
 @dataclass(frozen=True)
 class Trial:
-    """What each mesh dim does: split a factor or `(h g)`, keep a linear group, or "" to replicate."""
+    """What each mesh dim does: a factor or `(h g)` to split, a linear group, or "" for nothing."""
 
     mesh: tuple[int, ...]
     choices: tuple[str, ...]
