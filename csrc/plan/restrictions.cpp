@@ -106,6 +106,11 @@ void restrict_idling(const Call& call, Problem& problem, int index) {
     if (!problem.results[i].dim_of(index) && !term) {
       close(reason, "result ", i, " needs a value from every rank");
     }
+    if (std::ranges::any_of(problem.results[i].dims, [](const BoundDim& dim) {
+          return std::ranges::any_of(dim.extents, [](const Extent& it) { return !it.size; });
+        })) {
+      close(reason, "the size of result ", i, " may depend on the data");
+    }
   }
   // Ones are valid elements. They are no valid matrix for a solver, nor a valid list of offsets.
   const auto stays_whole = [&](const BoundDim& dim) {
@@ -114,13 +119,24 @@ void restrict_idling(const Call& call, Problem& problem, int index) {
            (first == kNoFactor ? dim.extents.size() == 1
                                : !problem.factors[first].whole_because.empty());
   };
+  // Nor are they valid indices into a dim of size 1.
+  const bool lone_row = std::ranges::any_of(problem.operands, [&](const Operand& operand) {
+    const Shape& shape = operand.tensor->shape;
+    const auto own = operand.dim_of(index);
+    return std::ranges::count(shape, Size(1)) > (own && shape[*own] == 1 ? 1 : 0);
+  });
   for (const Operand& operand : problem.operands) {
     if (call.derives_gradients && operand.tensor->mutated() && !operand.tensor->derives_gradient) {
       close(reason, "only the kernel knows whether ", operand.tensor->label(), " gets a history");
     }
-    if ((call.zipped || !problem.results.empty()) && operand.dim_of(index) &&
-        std::ranges::any_of(operand.dims, stays_whole)) {
+    if ((!call.zipped && problem.results.empty()) || !operand.dim_of(index)) {
+      continue;
+    }
+    if (std::ranges::any_of(operand.dims, stays_whole)) {
       close(reason, "the kernel is not elementwise in ", operand.tensor->label());
+    }
+    if (lone_row && !operand.tensor->floating && operand.tensor->item_bytes >= 4) {
+      close(reason, operand.tensor->label(), " may index a dim of size 1");
     }
   }
 }

@@ -163,8 +163,10 @@ std::unique_ptr<at::ObserverContext> CaptureWatch::observe(const at::RecordFunct
 void CaptureWatch::note(const at::Generator& generator) {
   if (generator.defined() &&
       generator != at::globalContext().defaultGenerator(generator.device()) &&
-      std::ranges::find(generators_, generator) == generators_.end()) {
-    generators_.push_back(generator);
+      std::ranges::none_of(generators_, [&](const auto& seen) {
+        return seen._unsafe_get_target() == generator.unsafeGetGeneratorImpl();
+      })) {
+    generators_.emplace_back(generator.getIntrusivePtr());
   }
 }
 
@@ -195,14 +197,14 @@ std::vector<at::Tensor> CaptureWatch::leaves() const {
 
 void CaptureWatch::refuse_generators(const std::vector<at::Generator>& arguments) const {
   // One that the function has made and dropped carries no state from call to call.
-  for (const at::Generator& generator : generators_) {
-    if (generator.getIntrusivePtr().use_count() > 1 &&
-        std::ranges::find(arguments, generator) == arguments.end()) {
+  for (const auto& seen : generators_) {
+    if (!seen.expired() && std::ranges::count(arguments, seen._unsafe_get_target(),
+                                              &at::Generator::unsafeGetGeneratorImpl) == 0) {
       throw ContractError(
           "drew random numbers from a torch.Generator that is not an argument, so equal seeds "
           "would repeat them in every shard. Add '; random' to the rule, and use the default "
-          "generator or "
-          "pass this one as an argument. For fixed numbers, make the generator inside the "
+          "generator or pass this one as an argument. For fixed numbers, make the generator inside "
+          "the "
           "function.");
     }
   }

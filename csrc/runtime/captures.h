@@ -46,7 +46,7 @@ class CaptureWatch {
   const torch::autograd::Node* entry_;
   CaptureWatch* outer_;
   at::CallbackHandle handle_;
-  std::vector<at::Generator> generators_;
+  std::vector<c10::weak_intrusive_ptr<c10::GeneratorImpl>> generators_;
   // The leaves that a Function has read without gradients, and those that it differentiates itself.
   ska::flat_hash_map<const void*, at::Tensor> untracked_;
   ska::flat_hash_set<const void*> tracked_;

@@ -22,7 +22,8 @@ c10::OperatorHandle functional(const std::string& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(("_c10d_functional::" + name).c_str(), "");
 }
 
-// Calls are boxed, since the type of the group's name differs between torch versions.
+// Calls are boxed, since torch versions differ in the type of the group's name, and in the optional
+// arguments behind it.
 template <typename... Options>
 at::Tensor send(const c10::OperatorHandle& op, const LocalMesh& mesh, int mesh_dim,
                 const at::Tensor& tensor, const Options&... options) {
@@ -30,6 +31,9 @@ at::Tensor send(const c10::OperatorHandle& op, const LocalMesh& mesh, int mesh_d
   const bool backward = mesh.witness && torch::autograd::get_current_graph_task_id() >= 0;
   torch::jit::Stack stack{backward ? after_witness(tensor, mesh) : tensor, options...,
                           mesh.groups.at(mesh_dim)};
+  for (const c10::Argument& rest : c10::ArrayRef(op.schema().arguments()).slice(stack.size())) {
+    stack.push_back(rest.default_value().value_or(c10::IValue()));
+  }
   running = true;
   const auto reset = c10::make_scope_exit([] { running = false; });
   host->without_lock([&] {

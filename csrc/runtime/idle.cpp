@@ -3,16 +3,18 @@
 
 #include <ATen/ops/cat.h>
 
+#include <numeric>
 #include <unordered_map>
 #include <utility>
 
 #include "runtime/frame.h"
 #include "runtime/symbols.h"
+#include "runtime/views.h"
 
 namespace dtensor_rules {
 
-// A stand-in is the empty shard, padded. So a traced graph keeps whatever that shard came from, and
-// any collective among it.
+// A stand-in is the empty shard, padded, in the memory order of the other ranks' shards. So a
+// traced graph keeps whatever that shard came from, and any collective among it.
 void Frame::bring_in_stand_ins() {
   const std::vector<OperandSteps>& operands = program().operands();
   for (size_t i = 0; i < shards_.size() && !skips_kernel(); ++i) {
@@ -28,6 +30,12 @@ void Frame::bring_in_stand_ins() {
       if (missing[dim] > 0) {
         ones = at::cat({ones, ones.new_ones_symint(to_symints(missing))}, dim);
       }
+    }
+    if (!operands[i].entry.moves() && !operands_[i].tensor.is_contiguous_or_false()) {
+      const std::vector<int64_t> order = order_by(operands_[i].tensor.sym_strides());
+      std::vector<int64_t> dims(order.size());
+      std::iota(dims.begin(), dims.end(), 0);
+      ones = ones.permute(order).contiguous().movedim(dims, order);
     }
     stand_ins_.push_back({i, &shard, is_op() ? std::move(ones) : with_versions(ones)});
   }

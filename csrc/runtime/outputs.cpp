@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <numeric>
 #include <unordered_set>
 
 #include "runtime/frame.h"
@@ -20,15 +19,6 @@ constexpr size_t kMaxScanned = 8;
 const void* storage_of(const at::Tensor& tensor) {
   return tensor.defined() && tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl()
                                                   : nullptr;
-}
-
-// The dims from the longest stride to the shortest.
-std::vector<int64_t> order_by(c10::SymIntArrayRef strides) {
-  std::vector<int64_t> order(strides.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](int64_t dim) { return example(strides[dim]); });
-  return order;
 }
 
 // Makes the backward pass through `result` fail if `other` has been written to by then.

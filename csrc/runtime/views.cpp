@@ -4,6 +4,8 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 #include <utility>
 
 #include "runtime/symbols.h"
@@ -128,6 +130,14 @@ class ShardView final : public ViewFunc {
 };
 
 }  // namespace
+
+std::vector<int64_t> order_by(c10::SymIntArrayRef strides) {
+  std::vector<int64_t> order(strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](int64_t dim) { return example(strides[dim]); });
+  return order;
+}
 
 bool lies_within(const at::Tensor& part, const at::Tensor& whole) {
   if (!share_storage(part, whole)) {

@@ -7,6 +7,9 @@
 
 namespace dtensor_rules {
 
+// The dims from the longest stride to the shortest.
+std::vector<int64_t> order_by(c10::SymIntArrayRef strides);
+
 // Whether all of `part` lies in the stretch of memory that `whole` spans.
 bool lies_within(const at::Tensor& part, const at::Tensor& whole);
 // False only if the two surely have no element in common.

@@ -49,6 +49,10 @@ def has_kernel(op: OpOverload, key: str) -> bool:
     ) and not torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key)
 
 
+# `register` puts a kernel there, which says nothing of the op's own.
+_OURS = "PythonTLSSnapshot"
+
+
 def _place(text: str) -> str:
     return re.sub(r"^[Rr]egistered (at )?", "", text.strip())
 
@@ -59,7 +63,7 @@ def registrations(name: str) -> dict[str, str]:
     return {
         key: _place(text.split(" :: ")[0])
         for key, text in lines
-        if key == "debug" or " :: " in text
+        if (key == "debug" or " :: " in text) and key != _OURS
     }
 
 

@@ -99,7 +99,8 @@ def test_random_hides_no_wrong_split():
 
 
 def test_replicas_must_agree():
-    rejects(lambda x: x * random.random(), (randn(8, 6),), RANDOM, "Replicas differ")
+    own = random.Random(0)
+    rejects(lambda x: x * own.random(), (randn(8, 6),), RANDOM, "Replicas differ")
 
 
 def test_shards_must_differ():

@@ -230,3 +230,11 @@ def test_progress_shows_only_on_a_terminal(monkeypatch):
         stream.isatty = lambda terminal=terminal: terminal
         dr.verify(torch.exp, (randn(2),), rule="_0[m] -> [m]")
         assert ("verify exp: 0 trials" in stream.getvalue()) == terminal
+
+
+def test_a_kernel_that_calls_exit_does_not_end_the_caller():
+    def kernel(x):
+        return x * 2 if len(x) == 4 else sys.exit(0)
+
+    with pytest.raises(dr.RuleViolation):
+        dr.verify(kernel, (torch.ones(4),), rule="x[m] -> [m]")

@@ -1,5 +1,7 @@
 """`verify` on the splits that uneven sizes need: empty shards, short blocks and (h g)."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from tests.distributed.support import randn
 
 def test_it_tries_empty_shards():
     coverage = dr.verify(lambda p, g: p.sub_(g), (randn(5), randn(5)), rule="p[m], g[m] ->")
-    assert [it.mesh for it in coverage.trials if it.idle] == [(4,)]
+    assert coverage.empty_shards == ["m"]
     assert "empty shards  m" in str(coverage)
 
 
@@ -62,3 +64,28 @@ def test_a_rule_for_whole_blocks_alone_passes_and_says_so():
 
     coverage = dr.verify(pool, (randn(16),), rule="x[(m 4)] -> [m]")
     assert any("short last block of m" in text for text in coverage.untested)
+
+
+def test_it_tries_a_shard_of_one_row():
+    with pytest.raises(dr.RuleViolation, match="over 14 ranks"):
+        dr.verify(lambda x: x.squeeze().sum(-1), (randn(14, 4),), rule="x[m _] -> [m]")
+
+
+@pytest.mark.parametrize(
+    ("flag", "word"),
+    [
+        (lambda x: x.isnan().all(), "min"),
+        (lambda x: x.isfinite().any(), "max"),
+        (lambda x: (x > -500).any(), "max"),
+    ],
+)
+def test_a_flag_that_only_whole_shards_change(flag, word):
+    assert dr.infer(flag, (randn(6),), quiet=True) == dr.Rule(f"x[...] -> {word}[]")
+
+
+def test_a_max_that_skips_nans_is_no_max_over_ranks():
+    def top(x):
+        return functools.reduce(torch.fmax, x.unbind()).clone()
+
+    with pytest.raises(dr.RuleViolation, match="NaN"):
+        dr.verify(top, (randn(8, 4),), rule="x[m n] -> max[n]", gradients=False)

@@ -185,6 +185,14 @@ def test_a_kernel_that_needs_true_values_gets_them(mesh, function, rule):
     assert_same(dr.wrap(function, rule)(spread(x, mesh, Shard(0))), function(x))
 
 
+def test_stand_ins_decide_no_size_and_index_no_lone_row(mesh):
+    ids, table = torch.full((5,), 3), randn(1, 3)
+    one_hot = dr.wrap(lambda ids: torch.nn.functional.one_hot(ids), "ids[m] -> [m _]")
+    assert_same(one_hot(spread(ids, mesh, Shard(0))), one_hot(ids))
+    lookup = dr.wrap(lambda table, ids: table[ids], "table[_ d], ids[m] -> [m d]")
+    assert_same(lookup(spread(table, mesh, R), spread(ids * 0, mesh, Shard(0))), table[ids * 0])
+
+
 def test_a_total_over_lists_counts_no_stand_in(mesh):
     total = dr.wrap(lambda xs: sum(x.sum() for x in xs), "xs[...] -> sum[]; zip")
     xs = [randn(8), randn(1), randn(5, 2)]

@@ -224,6 +224,9 @@ def serve(
     _child = _Child(connection, known, device, _autograd_runs())
     try:
         ending = Message.RETURN, check()
+    except SystemExit:  # a kernel's, which must not end the caller as a success
+        flush_output()
+        os._exit(1)
     except BaseException as error:
         ending = Message.RAISE, Raised.of(error)
     flush_output()

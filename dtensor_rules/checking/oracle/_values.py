@@ -275,6 +275,11 @@ class Values:
 
         return make
 
+    def all_but_last(self, value: float) -> Recipe:
+        """The largest float tensors, so that whole shards of them hold nothing else."""
+        corner = self.corner(None, value)
+        return lambda i: corner(i) if is_inexact(self.sample.tensors[i]) else self.sample.tensors[i]
+
     def nudged(self, run: int) -> list[torch.Tensor]:
         """The tensors, with all floats nudged that are not indices or settings."""
         return [

@@ -146,7 +146,10 @@ def _with_skipped_nan(given: Reference, values: Values) -> list[Reference]:
         return []
     made = follow(given, values.corner(math.nan, None), "values with a NaN")
     unused = made is None or given.matches({label: made.outcome.get(label) for label in products})
-    return [] if made is None or unused else [made]
+    found = [] if made is None or unused else [made]
+    # A rank that has only NaNs has nothing to leave them out for.
+    mostly = made and follow(given, values.all_but_last(math.nan), "mostly NaNs", finite=False)
+    return [*found, mostly] if mostly else found
 
 
 def _vary_with_care(given: Reference, fixed: Collection[str]) -> list[Reference]:
@@ -181,10 +184,15 @@ def _vary(given: Reference, fixed: Collection[str]) -> list[Reference]:
             "values with a NaN": values.corner(math.nan, None),
             "values with two infinities": values.corner(math.inf, None, twice=True),
             "values with two NaNs": values.corner(math.nan, None, twice=True),
+            "mostly NaNs": values.all_but_last(math.nan),
+            "mostly infinities": values.all_but_last(math.inf),
+            "mostly negative infinities": values.all_but_last(-math.inf),
         }.items():
             special = follow(given, recipe, origin, finite=False)
             if special is not None:
-                steady = set() if origin == "mostly zeros" else constant_labels([given, special])
+                # Where one element decides, the result may be as before, and no shard's is.
+                mostly = origin.startswith("mostly")
+                steady = set() if mostly else constant_labels([given, special])
                 special.only = constant - steady
                 references += [special] if special.only else []
     return references

@@ -124,16 +124,21 @@ class Options:
         if choice.startswith(LINEAR):
             return [trial for count in (2, 3) if (trial := self.trial((count,), (choice,)))]
         size, trials, kinds, block = self._size(choice), [], set(), 0
+        met_single = False
         for count in range(2, min(size, MAX_RANKS) + 1):
             chunk, even = -(-size // count), size % count == 0
             # Boundaries that are all multiples of one number would hide blocks of that size.
             finer = math.gcd(block, chunk) != block
+            # A kernel may squeeze a shard of one element, or take it to broadcast.
+            single = size - chunk * (count - 1) == 1
             wanted = count in _SMALL_COUNTS or count == size <= _MAX_SINGLETONS
+            wanted = wanted or (single and not met_single)
             if (wanted or finer or even not in kinds) and (
                 made := self.busy_trial((count,), (choice,))
             ):
                 trials.append(made)
                 kinds.add(even)
+                met_single = met_single or single
                 block = math.gcd(block, chunk)
         return trials
 

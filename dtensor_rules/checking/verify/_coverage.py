@@ -19,7 +19,6 @@ class Passed:
     mesh: tuple[int, ...]
     choices: tuple[str, ...]
     even: bool
-    idle: bool = False  # some rank's shards are empty
 
 
 @dataclass
@@ -28,7 +27,8 @@ class Coverage:
 
     ``samples`` names the sets of values, ``gradients`` the tensors whose gradients were compared,
     and ``backward_ops`` the other ops whose rules were checked on the way. ``untested`` says what
-    the sample could not exercise.
+    the sample could not exercise. ``empty_shards`` names the factors that were also split so that
+    a rank had no part.
     """
 
     name: str
@@ -38,22 +38,22 @@ class Coverage:
     gradients: list[str] = field(default_factory=list)
     backward_ops: list[str] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)
+    empty_shards: list[str] = field(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"rule": str(self.rule)}
 
     def __str__(self) -> str:
         counts: dict[str, list[str]] = {}
-        busy = [trial for trial in self.trials if not trial.idle]
-        for trial in busy:
+        for trial in self.trials:
             if len(trial.mesh) == 1 and (choice := trial.choices[0]):
                 label = choice if choice.startswith(LINEAR) else f"split {choice}"
                 counts.setdefault(label, []).append(f"{trial.mesh[0]}{'' if trial.even else '*'}")
         rows = [(label, f"on {', '.join(ranks)} ranks") for label, ranks in counts.items()]
-        if not all(trial.even for trial in busy if len(trial.mesh) == 1):
+        if not all(trial.even for trial in self.trials if len(trial.mesh) == 1):
             rows.append(("", "(* unevenly)"))
-        if idle := dict.fromkeys(it.choices[0] for it in self.trials if it.idle):
-            rows.append(("empty shards", ", ".join(idle)))
+        if self.empty_shards:
+            rows.append(("empty shards", ", ".join(self.empty_shards)))
         if pairs := sum(len(trial.mesh) == 2 for trial in self.trials):
             rows.append(("2-D meshes", f"{pairs} pair{'s' * (pairs > 1)} of these"))
         rows.append(("values", ", ".join(self.samples)))
@@ -72,9 +72,7 @@ def _gaps_in_factors(options: Options, trials: Sequence[Trial]) -> Iterator[str]
     for factor, size in options.sizes.items():
         if factor.partition("[")[0] in options.rule.named("whole"):
             continue
-        kinds = {
-            trial.even for trial in trials if set(trial.choices) == {factor} and not trial.idle
-        }
+        kinds = {trial.even for trial in trials if set(trial.choices) == {factor}}
         if factor not in options.choices:
             why = options.rule.whole_because or "the planner never splits it in such a call"
             yield f"{factor} stays whole, as {why}"
@@ -121,10 +119,12 @@ def _gaps(harness: Harness, options: Options, trials: Sequence[Trial]) -> Iterat
 
 
 def coverage_of(harness: Harness, options: Options, trials: Sequence[Trial]) -> Coverage:
+    busy = [trial for trial in trials if not trial.idle]
     return Coverage(
         harness.target.name,
         options.rule.rule,
-        [*dict.fromkeys(Passed(it.mesh, it.choices, it.even, it.idle) for it in trials)],
+        [*dict.fromkeys(Passed(trial.mesh, trial.choices, trial.even) for trial in busy)],
         [reference.sample.origin for reference in harness.references],
-        untested=list(_gaps(harness, options, trials)),
+        untested=list(_gaps(harness, options, busy)),
+        empty_shards=[trial.choices[0] for trial in trials if trial.idle],
     )

@@ -177,8 +177,8 @@ def cure(harness: Harness, failure: Failure) -> str:
     if failure.trial.idle:
         return (
             "A rank whose shards are empty skips the kernel if the rule has no result, and "
-            "otherwise gives it ones. Pass state that every call updates as an argument in "
-            "mutates=, and write _ for a dim whose values the kernel checks."
+            "otherwise gives it ones. Update state, such as a step count, outside the "
+            "function, and write _ for a dim whose values the kernel checks."
         )
     if failure.label.startswith(STATE):
         return (
