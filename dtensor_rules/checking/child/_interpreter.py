@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import torch
 
-from dtensor_rules._compat import dispatcher, operators
+from dtensor_rules._compat import dispatcher
 from dtensor_rules._compat.operators import OpOverload, OpOverloadPacket
 from dtensor_rules._schema import resolve_op
 from dtensor_rules.checking.child._experiments import History, serve
@@ -32,7 +32,7 @@ class CannotSend(Exception):
 
 
 def _registrations(namespace: str) -> dict[str, dict[str, str]]:
-    names = (name for name in operators.op_names() if name.startswith(f"{namespace}::"))
+    names = (name for name in dispatcher.op_names() if name.startswith(f"{namespace}::"))
     return {name: dispatcher.registrations(name) for name in names}
 
 
