@@ -112,19 +112,13 @@ void restrict_idling(const Call& call, Problem& problem, int index) {
       close(reason, "the size of result ", i, " may depend on the data");
     }
   }
-  // Ones are valid elements. They are no valid matrix for a solver, nor a valid list of offsets.
+  // Ones are valid elements. They are no valid matrix for a solver, nor always valid indices.
   const auto stays_whole = [&](const BoundDim& dim) {
     const int first = dim.extents[0].factor;
     return dim.broadcasts == kNoFactor &&
            (first == kNoFactor ? dim.extents.size() == 1
                                : !problem.factors[first].whole_because.empty());
   };
-  // Nor are they valid indices into a dim of size 1.
-  const bool lone_row = std::ranges::any_of(problem.operands, [&](const Operand& operand) {
-    const Shape& shape = operand.tensor->shape;
-    const auto own = operand.dim_of(index);
-    return std::ranges::count(shape, Size(1)) > (own && shape[*own] == 1 ? 1 : 0);
-  });
   for (const Operand& operand : problem.operands) {
     if (call.derives_gradients && operand.tensor->mutated() && !operand.tensor->derives_gradient) {
       close(reason, "only the kernel knows whether ", operand.tensor->label(), " gets a history");
@@ -135,8 +129,13 @@ void restrict_idling(const Call& call, Problem& problem, int index) {
     if (std::ranges::any_of(operand.dims, stays_whole)) {
       close(reason, "the kernel is not elementwise in ", operand.tensor->label());
     }
-    if (lone_row && !operand.tensor->floating && operand.tensor->item_bytes >= 4) {
-      close(reason, operand.tensor->label(), " may index a dim of size 1");
+    const TensorArgument& tensor = *operand.tensor;
+    const auto is_table = [&](const Operand& other) {
+      return !other.tensor->shape.empty() && other.tensor->shape != tensor.shape;
+    };
+    if (!tensor.floating && tensor.item_bytes >= 4 &&
+        std::ranges::any_of(problem.operands, is_table)) {
+      close(reason, tensor.label(), " may hold indices");
     }
   }
 }

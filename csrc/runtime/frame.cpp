@@ -201,6 +201,9 @@ void Frame::run(const CallKernel& step, Arguments& arguments) {
   if (skips_kernel()) {
     seeded_.reset();
     before_.resize(shards_.size());
+    for (size_t i = 0; i < shards_.size() && executable_->records; ++i) {
+      before_[i].history = shards_[i] == nullptr ? nullptr : shards_[i]->grad_fn().get();
+    }
     return;
   }
   running_ = &step;
