@@ -204,8 +204,7 @@ void CaptureWatch::refuse_generators(const std::vector<at::Generator>& arguments
           "drew random numbers from a torch.Generator that is not an argument, so equal seeds "
           "would repeat them in every shard. Add '; random' to the rule, and use the default "
           "generator or pass this one as an argument. For fixed numbers, make the generator inside "
-          "the "
-          "function.");
+          "the function.");
     }
   }
 }
