@@ -82,8 +82,9 @@ Values table_gradients(const at::Tensor& x, const at::Tensor& grad, const at::Te
   const auto [a, b] = split_pairs(x.to(at::kDouble), interleaved);
   const auto [grad_a, grad_b] = split_pairs(grad.to(at::kDouble), interleaved);
   const auto join = [&](const at::Tensor& first, const at::Tensor& second) {
+    // Torch 2.11's DTensor misplaces shards when `stack` gets a negative dim.
     return cos.sym_size(-1) == x.sym_size(-1)
-               ? at::stack({first, second}, interleaved ? -1 : -2).flatten(-2)
+               ? at::stack({first, second}, interleaved ? x.dim() : x.dim() - 1).flatten(-2)
                : first.add(second);
   };
   return {join(grad_a.mul(a), grad_b.mul(b)), join(grad_a.mul(b).neg(), grad_b.mul(a))};

@@ -158,6 +158,17 @@ def test_rope_sends_nothing(interleaved, mesh, grid):
         assert (list(out.placements), traffic) == (placements, [[], []])
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("positions", [4, 5])
+def test_rope_trains_full_tables(positions, interleaved, grid):
+    tensors = Sample((2, positions, 8), (positions, 8), (positions, 8)).tensors(torch.float64)
+    options = {"interleaved": interleaved}
+    expected = differentiate(BY_NAME["rope"].reference, tensors, options, upstream)
+    for placements in ([S0, S1], [S1, S1], [S1, S2], [S2, S0]):
+        args = distribute(grid, tensors, [placements, [R, R], [R, S0]])
+        assert_same(differentiate(ops.rope, args, options, spread_like), expected)
+
+
 def test_rope_of_a_part_of_each_head(grid):
     tensors, options = (
         Sample((3, 10, 8), (10, 2), (10, 2)).tensors(torch.float64),
