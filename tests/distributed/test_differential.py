@@ -84,6 +84,12 @@ def in_memory(tensor, order):
     return DTensor.from_local(local, mesh, tensor.placements, shape=tensor.shape, stride=strides)
 
 
+def copy_of(tensor):
+    """Torch 2.13's clone finishes a Partial tensor, and then only contiguous strides are true."""
+    partial = isinstance(tensor, DTensor) and any(p.is_partial() for p in tensor.placements)
+    return tensor.clone(memory_format=torch.contiguous_format if partial else torch.preserve_format)
+
+
 def gathered(tensor):
     """DTensor's own gather can take seconds to plan."""
     return dr.wrap(torch.clone, f"_0[{'_ ' * tensor.ndim}] -> [{'_ ' * tensor.ndim}]")(
@@ -187,7 +193,7 @@ class Check:
         def step(flag, *tensors):
             lists = {name: [] for name in TENSORS}
             for (name, _), tensor in zip(keys, tensors, strict=True):
-                lists[name].append(tensor.clone() if name in copied else tensor)
+                lists[name].append(copy_of(tensor) if name in copied else tensor)
             if self.twin:
                 lists[self.twin] = lists["a"]
             args = [t if case.zipped else t[0] if t else None for t in lists.values()]
