@@ -54,6 +54,20 @@ void guard_overlaps(const Sharded& result, c10::SmallVectorImpl<Sharded>& earlie
   earlier.push_back(result);
 }
 
+// Whether it is contiguous but for gaps, which a slice may have on only some ranks.
+bool is_row_major(const at::Tensor& tensor) {
+  if (tensor.is_contiguous_or_false()) {
+    return true;
+  }
+  c10::SmallVector<int64_t, 8> strides;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (example(tensor.sym_size(dim)) > 1) {
+      strides.push_back(example(tensor.sym_stride(dim)));
+    }
+  }
+  return std::ranges::is_sorted(strides, std::greater());
+}
+
 void note_write(const at::Tensor& tensor) {
   if (!tensor.is_inference()) {
     tensor.unsafeGetTensorImpl()->bump_version();
@@ -237,9 +251,8 @@ bool Frame::ranks_may_diverge() const {
 // so its order counts only if an operand has that too. Where a dim has size 1 on some ranks alone,
 // their strides do not show its place, so an operand's global strides decide.
 std::vector<int64_t> Frame::dim_order(const Result& result, const at::Tensor& local) const {
-  const bool contiguous = local.is_contiguous_or_false();
   const bool alike = !program().divided() || executable_->shards_are_alike(result.element);
-  if ((alike && contiguous) || ranks_may_diverge()) {
+  if ((alike && is_row_major(local)) || ranks_may_diverge()) {
     return {};
   }
   if (alike && (is_op() || !program().divided())) {

@@ -85,9 +85,11 @@ def in_memory(tensor, order):
 
 
 def copy_of(tensor):
-    """Torch 2.13's clone finishes a Partial tensor, and then only contiguous strides are true."""
+    """Left to keep the format, DTensor's clone gives false strides to a Partial tensor in torch
+    2.13, and under compile to an empty shard with gaps."""
     partial = isinstance(tensor, DTensor) and any(p.is_partial() for p in tensor.placements)
-    return tensor.clone(memory_format=torch.contiguous_format if partial else torch.preserve_format)
+    keeps = tensor.stride()[:1] == (1,) and not partial
+    return tensor.clone(memory_format=torch.preserve_format if keeps else torch.contiguous_format)
 
 
 def gathered(tensor):

@@ -52,6 +52,17 @@ def test_a_result_with_gaps_serves_a_pointer_kernel(mesh, ruled):
         assert_same([read, result.reshape(-1)], [2 * x[:, :3], 2 * x[:, :3].reshape(-1)])
 
 
+def test_a_result_with_gaps_on_one_rank_alone(mesh, ruled):
+    def by_pairs(x):
+        padded = F.pad(x, (0, x.shape[2] % 2))
+        return (2 * padded)[..., : x.shape[2]].transpose(0, 1)
+
+    x = randn(1, 3, 7)
+    result = ruled(by_pairs, "x[k m n] -> [m k n]")(spread(x, mesh, Shard(2)))
+    assert_agreed(result)
+    assert_same(result, 2 * x.transpose(0, 1))
+
+
 def test_gradients_with_gaps_serve_a_fused_optimizer(mesh):
     def project(x, a, b):
         return F.linear(x, torch.cat([a, b], 1))
