@@ -58,11 +58,22 @@ def test_it_tries_a_short_last_block_on_a_sample_without_one():
         dr.verify(from_the_end, (randn(16), randn(4)), rule=BLOCKS)
 
 
-def test_a_rule_for_whole_blocks_alone_passes_and_says_so():
+def test_infer_splits_no_blocks_that_are_wrong_when_short():
+    def from_the_end(x, s):
+        return x * s.repeat_interleave(4)[-len(x) :]
+
+    rule = dr.infer(from_the_end, (randn(16), randn(4)), quiet=True)
+    assert "whole m" in str(rule)
+    for length in (14, 16):
+        dr.verify(from_the_end, (randn(length), randn(4)), rule=rule)
+
+
+@pytest.mark.parametrize("length", [8, 16])  # at 8, the kernel refuses the last rank's shard
+def test_a_rule_for_whole_blocks_alone_passes_and_says_so(length):
     def pool(x):
         return F.avg_pool1d(x[None], 4)[0]
 
-    coverage = dr.verify(pool, (randn(16),), rule="x[(m 4)] -> [m]")
+    coverage = dr.verify(pool, (randn(length),), rule="x[(m 4)] -> [m]")
     assert any("short last block of m" in text for text in coverage.untested)
 
 

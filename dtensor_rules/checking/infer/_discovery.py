@@ -12,6 +12,7 @@ from dtensor_rules.checking.child._experiments import ask_caller, experiment, ha
 from dtensor_rules.checking.infer._draft import ELLIPSIS, WHOLE, Dim, Dims, Draft, factors_in
 from dtensor_rules.checking.infer._generalize import generalize
 from dtensor_rules.checking.infer._search import SPLITS_TRIED, FoundFactor, Search, lengths_of
+from dtensor_rules.checking.infer._short_blocks import short_block_failures
 from dtensor_rules.checking.infer._splits import Along, result_index
 from dtensor_rules.checking.oracle._sample import Sample, is_inexact, wide
 from dtensor_rules.checking.oracle._variants import constant_labels, with_other_indices
@@ -203,7 +204,10 @@ def _for_one_problem(harness: Harness, budget: int, asks: bool) -> tuple[Draft, 
         draft = _write(harness, factors, linear)
         failure = _failure(harness.with_rule(draft), asks)
         if failure is None:
-            return _with_named_groups(harness, generalize(harness, draft), asks), None
+            draft = _with_named_groups(harness, generalize(harness, draft), asks)
+            for short in short_block_failures(harness.with_rule(draft)):
+                draft = draft if short.is_refusal else draft.with_clause(f"whole {short.factor}")
+            return draft, None
         choice = failure.trial.choices[-1]
         if not choice:
             return draft, failure

@@ -3,7 +3,7 @@
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from dtensor_rules._schema import own_op_or
 from dtensor_rules.checking.child._children import NoChild
 from dtensor_rules.checking.child._experiments import has_autograd
 from dtensor_rules.checking.child._supervisor import progress
+from dtensor_rules.checking.infer._short_blocks import short_block_failures
 from dtensor_rules.checking.oracle._reference import AFTERWARDS
 from dtensor_rules.checking.oracle._sample import MAX_ELEMENTS, Sample, same_values
 from dtensor_rules.checking.simulator import _gradients
@@ -25,7 +26,6 @@ from dtensor_rules.checking.simulator._zipped import dependence
 from dtensor_rules.checking.verify._coverage import Coverage, coverage_of
 from dtensor_rules.checking.verify._cures import cure, found_by_search
 from dtensor_rules.checking.verify._random import verify_random
-from dtensor_rules.checking.verify._short_blocks import check_short_blocks
 from dtensor_rules.doctor._repair import is_repaired
 from dtensor_rules.sharding.internals import Collective, Kwargs, RuleLike, rules
 
@@ -93,6 +93,19 @@ def _require_independence(harness: Harness, options: Options) -> None:
         )
 
 
+def _check_short_blocks(harness: Harness) -> Iterator[str]:
+    """Raises RuleViolation for wrong values, and yields what real calls would be refused for."""
+    for found in short_block_failures(harness):
+        factor = found.factor
+        if not found.is_refusal:
+            cure = (
+                f"It is right for whole blocks. If the last may be short, add `whole {factor}`, or "
+                "make the kernel count its blocks from the start. Otherwise let it refuse that."
+            )
+            raise violation(found.harness, found.failure, cure, ", with a short last block")
+        yield f"a short last block of {factor}, as the op's results then do not fit the rule"
+
+
 def _check_results(harness: Harness) -> Coverage:
     options = _options(harness)
     _require_constants(harness, options)
@@ -100,7 +113,7 @@ def _check_results(harness: Harness) -> Coverage:
     trials = options.all()
     _require(harness, trials)
     coverage = coverage_of(harness, options, trials)
-    coverage.untested += check_short_blocks(harness)
+    coverage.untested += _check_short_blocks(harness)
     return coverage
 
 
