@@ -16,6 +16,8 @@ module.current_device = lambda: 0
 torch._register_device_module("toy", module)
 torch.ops.load_library(sys.argv[1])
 take_calls = torch.ops.backend.take_calls
+# Autograd's thread for the device may free the last backward pass while Python ends, which aborts.
+torch.autograd.set_multithreading_enabled(False)
 
 torch.default_generator.manual_seed(0)
 host = torch.randn(2, 3, requires_grad=True)
