@@ -12,7 +12,9 @@ class Role(enum.Enum):
     tensor = 1
     size = 2
     integer = 3
-    factor = 4
+    flag = 4
+    factor = 5
+    settled_factor = 6
 
 class Mention:
     clause: str
@@ -22,6 +24,7 @@ class Mention:
     label: str
     at: int
     factor: str
+    of: str  # the operand whose part of the factor is meant
 
 # The name or the word in front, its position in the text, and the dims. A dim is its parts, and the
 # argument after its @ with that one's position.
@@ -75,16 +78,20 @@ class ResultPlace:
     destination: Layout
     finished: bool  # it is reduced at once, though no clause asks for that
     scaled: bool
+    def kernel_shape(self, mesh: Sequence[int], coordinate: Sequence[int], /) -> list[int]: ...
 
 class FactorShare:
     name: str
     size: int
     offset: int
+    length: int
     mesh_dims: list[int]
 
 class Plan:
     problem_count: int
     cost: float
+    wants_states: bool  # the caller asks for the results that are marked `last`
+    omits_states: bool  # it does not, and they are left out in place of being None
     def __init__(
         self,
         rule: Rule,
@@ -114,7 +121,8 @@ class Plan:
         floating: bool | None = None,
     ) -> ResultPlace: ...
     def mesh_index(self, element: int, /) -> int: ...
-    def shares(self, coordinate: Sequence[int], /) -> list[FactorShare]: ...
+    def kernel_shape(self, tensor: int, coordinate: Sequence[int], /) -> list[int]: ...
+    def shares(self, coordinate: Sequence[int], /, of: str = "") -> list[FactorShare]: ...
 
 class MoveReport:
     tensor: str
@@ -133,7 +141,11 @@ class SetInt:
 class Program:
     communicates: bool
     communicates_after_kernel: bool
+    carries: bool
     divided: bool
+    exchanges: bool  # halos or states
+    kernel_calls: int
+    rebases: bool  # bounds or indices
     reseeds: bool
     runs_collective: bool
     set_ints: list[SetInt]
@@ -171,6 +183,9 @@ class Peers:
         """Its collectives have no gradient."""
     def all_reduce(self, tensor: torch.Tensor, op: Pending, mesh_dim: int, /) -> torch.Tensor: ...
     def all_gather(self, tensor: torch.Tensor, mesh_dim: int, /) -> torch.Tensor: ...
+    def exchange(
+        self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int], mesh_dim: int, /
+    ) -> torch.Tensor: ...
 
 class Prepared:
     program: Program
@@ -190,15 +205,20 @@ class Prepared:
         defaults: Sequence[object],
         order: Sequence[int],
         keywords: tuple[str, ...],
-        integers: dict[str, int],
+        rewritten: dict[str, int],
         /,
     ) -> None: ...
-    def map_results(self, results: object, visit: Callable[[Any, int, int], object], /) -> Any:
-        """`visit` takes a value, the rule's result that it belongs to, and its index in a list."""
+    def map_results(
+        self, results: object, visit: Callable[[Any, int, int], object], /, as_called: bool = False
+    ) -> Any:
+        """`visit` takes a value, the rule's result that it belongs to, and its index in a list.
+
+        `as_called` says that the results are for the caller's own flag, not that of a carry.
+        """
 
 class Invocation:
     seed: torch.Tensor | None
-    def run_to_kernel(self) -> bool: ...
+    def run_to_kernel(self, results: object = None) -> bool: ...
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]: ...
     def finish(self, results: object, /) -> Any: ...
 
@@ -231,7 +251,9 @@ class Snapshot:
 def use_dtensor(helpers: object, /) -> None: ...
 def distribution(dtensor: torch.Tensor, /) -> Distribution: ...
 def hides_dtensor(value: object, /) -> bool: ...
-def keep_gradients_plain(op: str, /) -> None: ...
+def hook_op(op: str, owner: object | None, /) -> None:
+    """Keeps plain operands' gradients plain. An `owner` may take calls that need gradients."""
+
 def set_observed(observed: bool, /) -> None: ...
 def set_strict(strict: bool, /) -> None: ...
 def is_strict() -> bool: ...

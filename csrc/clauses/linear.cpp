@@ -49,6 +49,7 @@ class LinearClause final : public Clause {
     for (const std::vector<Name>& names : groups_) {
       LinearGroup& group = problem.linear.emplace_back();
       group.name = "linear " + join_names(names, "+");
+      std::ranges::transform(names, std::back_inserter(group.names), &Name::text);
       for (int i = 0; std::cmp_less(i, problem.operands.size()); ++i) {
         if (contains(names, problem.operands[i].tensor->name)) {
           group.operands.push_back(i);

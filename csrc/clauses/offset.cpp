@@ -18,7 +18,7 @@ class OffsetClause final : public IntegerClause {
 
   void lower(Builder& builder) const override {
     for (const Mention& argument : arguments()) {
-      if (const auto share = builder.split_share(argument.factor.text)) {
+      if (const auto share = builder.split_share(argument)) {
         builder.before_call.emplace_back(SetInt{argument, /*adds=*/true, share->offset});
       }
     }

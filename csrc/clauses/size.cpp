@@ -11,7 +11,7 @@ class SizeClause final : public IntegerClause {
 
   void lower(Builder& builder) const override {
     for (const Mention& argument : arguments()) {
-      if (const auto share = builder.split_share(argument.factor.text)) {
+      if (const auto share = builder.split_share(argument)) {
         builder.before_call.emplace_back(SetInt{argument, /*adds=*/false, share->length});
       }
     }

@@ -24,6 +24,8 @@ struct Mention {
     kTensor,         // any tensor argument
     kSize,           // an int argument that holds the size of `factor`, so the plan depends on it
     kInteger,        // an int argument that concerns `factor`, and has no say in the plan
+    kFlag,           // a bool argument that the plan depends on
+    kFactor,         // a factor
     kSettledFactor,  // a factor, or `...`, that a result may lack without saying how it combines
   };
 
@@ -31,6 +33,7 @@ struct Mention {
   Name name;
   std::optional<int> element = std::nullopt;  // of a list of ints
   Name factor = {};
+  Name of = {};                  // the operand whose part of `factor` is meant, halo included
   std::string_view clause = {};  // the parser fills this in
 
   // `groups`, or `shape[0]`.

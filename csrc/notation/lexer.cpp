@@ -66,9 +66,9 @@ std::vector<Token> tokenize(std::string_view source) {
       after_last_token = at;
       continue;
     }
-    // A minus is part of the notation only in an index, as in shape[-1].
+    // A minus is part of the notation only in shape[-1] and else -1.
     if (rest.size() > 1 && rest[0] == '-' && is_digit(rest[1]) && !tokens.empty() &&
-        tokens.back().text == "[") {
+        (tokens.back().text == "[" || tokens.back().text == "else")) {
       tokens.push_back({Token::Kind::kMark, "-", at++});
       continue;
     }

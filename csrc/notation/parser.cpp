@@ -72,8 +72,8 @@ class Parser : Cursor {
   Pattern result() {
     Pattern pattern;
     pattern.argument.at = peek().at;
-    for (const Combine combine :
-         {Combine::kSum, Combine::kMean, Combine::kMax, Combine::kMin, Combine::kSame}) {
+    for (const Combine combine : {Combine::kSum, Combine::kMean, Combine::kMax, Combine::kMin,
+                                  Combine::kSame, Combine::kLast}) {
       if (pattern.combine == Combine::kUnstated && accept(to_string(combine))) {
         pattern.combine = combine;
       }

@@ -40,7 +40,8 @@ void Rule::fail(size_t at, std::string_view problem, std::string_view fix) const
 }
 
 std::string_view to_string(Combine combine) {
-  constexpr std::array<std::string_view, 6> kWords = {"", "sum", "mean", "max", "min", "same"};
+  constexpr std::array<std::string_view, 7> kWords = {"",    "sum",  "mean", "max",
+                                                      "min", "same", "last"};
   return kWords.at(static_cast<size_t>(combine));
 }
 

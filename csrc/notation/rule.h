@@ -39,7 +39,7 @@ struct Dim {
 };
 
 // How ranks combine a result when a factor that it lacks is split.
-enum class Combine : uint8_t { kUnstated, kSum, kMean, kMax, kMin, kSame };
+enum class Combine : uint8_t { kUnstated, kSum, kMean, kMax, kMin, kSame, kLast };
 
 struct Pattern {
   Name argument;  // for a result, no text

@@ -80,6 +80,10 @@ void check_result(const Rule& rule, size_t index, size_t ellipses) {
       }
     }
   }
+  if (result.combine == Combine::kLast && std::ranges::count(rule.clause_words, "carry") == 0) {
+    rule.fail(result.argument.at, concat("result ", index, " is the last value of no state"),
+              "Name the state and the factor, as in ; carry state along s.");
+  }
   if (result.combine != Combine::kUnstated) {
     return;
   }
@@ -142,11 +146,16 @@ void check_roles(const Rule& rule) {
   }
   std::set<std::string_view> lists;
   for (const Mention& mention : rule.mentions) {
+    if (mention.role == Role::kFlag) {
+      claim(mention.name);
+    }
     if (mention.role == Role::kSize || mention.role == Role::kInteger) {
       if (mention.element && lists.insert(mention.name.text).second) {
         claim(mention.name);
       }
       claim({mention.label(), mention.name.at});
+    }
+    if (!mention.factor.text.empty()) {
       require_factor(rule, mention.factor);
     }
   }
@@ -183,6 +192,9 @@ void validate(const Rule& rule) {
   for (const Mention& mention : rule.mentions) {
     if (mention.role == Role::kOperand) {
       require_operand(rule, mention.name, mention.clause);
+    }
+    if (!mention.of.text.empty()) {
+      require_operand(rule, mention.of, mention.clause);
     }
   }
   for (const auto& clause : rule.clauses) {

@@ -46,6 +46,12 @@ struct TensorArgument {
 // What the callee returns for one result of the rule. Without a schema, that is kUnknown.
 enum class ResultKind : uint8_t { kTensor, kList, kUnknown };
 
+// Whether a call returns the results marked `last`. Otherwise they are None, or left out.
+struct LastResults {
+  bool wanted = true;
+  bool omitted = false;
+};
+
 // All that a plan may depend on. Every rank knows the same Call, so every rank makes the same plan.
 struct Call {
   std::vector<Mesh> meshes;              // only under `zip` may there be several
@@ -59,6 +65,7 @@ struct Call {
   bool derives_gradients = false;  // of any tensor; the plan fills this in
   bool zipped = false;             // each element of the lists is a problem of its own
   bool split_alike = false;        // a mesh dim splits either all of those problems or none
+  LastResults last = {};
 };
 
 }  // namespace dtensor_rules

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "plan/carry.h"
 #include "plan/moves.h"
 
 namespace dtensor_rules {
@@ -32,6 +33,20 @@ double bytes_moved(const Shape& shape, int64_t item_bytes, const Layout& from, c
   double bytes = 0;
   for (const Move& move : find_moves(shape, item_bytes, from, to, mesh, nullptr)) {
     bytes += move.bytes;
+  }
+  return bytes;
+}
+
+double halo_bytes(const Operand& operand, const Layout& target, const Mesh& mesh,
+                  const Split& split) {
+  const TensorArgument& tensor = *operand.tensor;
+  double bytes = 0;
+  for (const Halo& halo : halos_of(split, operand, tensor.shape)) {
+    Shape row = tensor.shape;
+    row[halo.dim] = 1;
+    if (!halo.is_at_hand(tensor.layout)) {
+      bytes += halo.rows_sent(mesh) * local_bytes(row, tensor.item_bytes, target.cuts, mesh);
+    }
   }
   return bytes;
 }
@@ -152,7 +167,13 @@ Cost Costs::price(const Split& split) const {
     cost.bytes += tensor.mutated()
                       ? bytes_moved(tensor.shape, tensor.item_bytes, target, tensor.layout, *mesh_)
                       : 0;
+    cost.bytes += halo_bytes(problem_->operands[i], target, *mesh_, split);
     item_bytes = std::max(item_bytes, tensor.item_bytes);
+  }
+  for (const Carry::State& state : problem_->carry.states) {
+    for (const Move& move : carry_moves(*problem_, *mesh_, split, state)) {
+      cost.bytes += move.bytes;
+    }
   }
   uint32_t sending = 0;
   for (int mesh_dim = 0; std::cmp_less(mesh_dim, mesh_->size()); ++mesh_dim) {

@@ -20,9 +20,9 @@ struct Cost {
 };
 
 // Prices the ways to divide one problem. The price is the bytes that a rank sends to bring the
-// operands into place, to write mutated ones back, and to take
-// results to their destination. Where a mesh dim must communicate anyway, it
-// includes the cheapest reduction of the Partial results that it would leave behind.
+// operands into place, for halos and carries, to write mutated operands back, and to take results
+// to their destination. Where a mesh dim must communicate anyway, it includes the cheapest
+// reduction of the Partial results that it would leave behind.
 class Costs {
  public:
   Costs(const Problem& problem, const Mesh& mesh);

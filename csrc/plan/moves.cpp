@@ -158,9 +158,9 @@ class Mover {
 }  // namespace
 
 std::string_view to_string(Move::Kind kind) {
-  constexpr std::array<std::string_view, 8> kWords = {
-      "slice",          "to_partial", "all_gather", "all_reduce",
-      "reduce_scatter", "all_to_all", "select",     "pad"};
+  constexpr std::array<std::string_view, 14> kWords = {
+      "slice", "to_partial", "all_gather", "all_reduce", "reduce_scatter", "all_to_all", "shift",
+      "halo",  "fold_halo",  "narrow",     "trim",       "fill",           "select",     "pad"};
   return kWords.at(static_cast<size_t>(kind));
 }
 

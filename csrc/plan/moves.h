@@ -1,13 +1,22 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
-#include "plan/layout.h"
+#include "plan/halo.h"
 
 namespace dtensor_rules {
 
-// One step of a redistribution, along one mesh dim.
+// One rank's part in the moves of a halo.
+struct Route {
+  Halo halo;
+  Interval own;
+  Interval widened;
+  std::vector<Hop> hops;  // if anything is sent
+};
+
+// One step of a redistribution, along one mesh dim. Those of a halo may span several.
 struct Move {
   enum class Kind : uint8_t {
     kSlice,
@@ -16,6 +25,12 @@ struct Move {
     kAllReduce,
     kReduceScatter,
     kAllToAll,
+    kShift,   // hands a state to the next rank
+    kExtend,  // adds the halo, from the ranks that hold it
+    kFold,    // its adjoint: sends the halo back to them, to be added up
+    kNarrow,  // takes the shard and its halo out of a whole dim
+    kTrim,    // drops the halo
+    kFill,    // its adjoint: adds a halo of zeros
     // Dim `made.dim` has `made.pieces` equal parts, and the mesh dim as many groups of neighbours.
     kSelect,  // keeps the part of the rank's group
     kPad      // puts it back in its place, among zeros
@@ -29,9 +44,10 @@ struct Move {
   Size joined_length;                // of undone.dim after the move, given a coordinate
   double bytes = 0;                  // that the busiest rank sends, by ring algorithms
   bool finishes = false;             // it reduces a result that must not stay Partial
+  std::shared_ptr<const Route> route;
 
   [[nodiscard]] bool communicates() const {
-    return kind >= Kind::kAllGather && kind <= Kind::kAllToAll;
+    return kind >= Kind::kAllGather && kind <= Kind::kFold;
   }
 };
 

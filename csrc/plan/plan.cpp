@@ -74,8 +74,20 @@ std::string name_of(const Problem& problem, Choice choice) {
 
 }  // namespace
 
+Shape Place::kernel_shape(const Shape& shape, const Mesh& mesh,
+                          const Coordinate& coordinate) const {
+  Shape local = local_shape(shape, layout, mesh, coordinate);
+  for (const Cut& selection : selections) {
+    local[selection.dim] = local[selection.dim] / selection.pieces;
+  }
+  for (const Halo& halo : halos) {
+    local[halo.dim] = halo.widened(mesh, halo.line.index(mesh, coordinate)).length();
+  }
+  return local;
+}
+
 Place Place::dual() const {
-  Place dual{{layout.cuts, {}}, divided, selections};
+  Place dual{{layout.cuts, {}}, divided, selections, halos, shares_halos};
   for (int mesh_dim = 0; (divided >> mesh_dim) != 0; ++mesh_dim) {
     if ((divided >> mesh_dim & 1U) != 0 && layout.cut_on(mesh_dim) == nullptr &&
         layout.pending[mesh_dim] == Pending::kNone) {
@@ -138,7 +150,8 @@ bool Plan::parts_a_mutated_tensor() const {
     if (tensor.mutated()) {
       mutated.insert(tensor.first);
     }
-    if (tensor.first != i && operand(i).layout != operand(tensor.first).layout) {
+    if (tensor.first != i && (operand(i).layout != operand(tensor.first).layout ||
+                              operand(i).halos != operand(tensor.first).halos)) {
       parted.insert(tensor.first);
     }
   }
@@ -286,7 +299,9 @@ Place Plan::operand(size_t tensor) const {
   const Problem& bound = problems_[problem];
   const Split& split = splits_[problem];
   Place place{operand_layout(bound, mesh_of(problem), split, operand), divided_mesh_dims(problem),
-              selections(bound, mesh_of(problem), split, bound.operands[operand])};
+              selections(bound, mesh_of(problem), split, bound.operands[operand]),
+              halos_of(split, bound.operands[operand], call_.tensors[tensor].shape),
+              /*shares_halos=*/true};
   // It is a replica, and all that counts is whether some ranks do different work with it.
   if (bound.operands[operand].shared && call_.meshes.size() > 1) {
     place.divided = 0;
@@ -297,13 +312,21 @@ Place Plan::operand(size_t tensor) const {
   return place;
 }
 
-std::vector<FactorShare> Plan::shares(const Coordinate& coordinate) const {
+std::vector<FactorShare> Plan::shares(const Coordinate& coordinate, std::string_view of) const {
   std::vector<FactorShare> shares;
-  const std::vector<Factor>& factors = problems_[0].factors;
+  const Problem& problem = problems_[0];
+  const std::vector<Factor>& factors = problem.factors;
+  std::vector<std::optional<Reach>> reaches(factors.size());
+  std::ranges::transform(factors, reaches.begin(), &Factor::reach);
+  for (const Operand& operand : problem.operands) {
+    for (const Reach& reach : operand.reaches) {
+      reaches[reach.factor] = operand.tensor->name == of ? reach : reaches[reach.factor];
+    }
+  }
   for (int index = 0; std::cmp_less(index, factors.size()); ++index) {
     if (const std::optional<Size>& size = factors[index].size) {
-      shares.push_back({range_of(problems_[0], mesh_of(0), splits_[0], index, coordinate),
-                        factors[index].name, *size});
+      const Range own = range_of(problem, mesh_of(0), splits_[0], index, coordinate);
+      shares.push_back({widened(own, problem, reaches[index]), factors[index].name, *size});
     }
   }
   return shares;

@@ -16,7 +16,13 @@ struct Place {
   Layout layout;
   uint32_t divided = 0;              // a bit for each mesh dim whose ranks do different work on it
   std::vector<Cut> selections = {};  // the kernel has only these parts of the shard
+  std::vector<Halo> halos = {};      // and these beyond it
+  // The halos hold other ranks' elements. Otherwise they are only room, which is dropped.
+  bool shares_halos = false;
 
+  // The shape that a rank's kernel has of a tensor.
+  [[nodiscard]] Shape kernel_shape(const Shape& shape, const Mesh& mesh,
+                                   const Coordinate& coordinate) const;
   // Where its gradient lies. Along the divided mesh dims, Replicate and Partial swap: each rank's
   // gradient of a replica is one term of a sum, and each term's gradient is the whole gradient.
   [[nodiscard]] Place dual() const;
@@ -72,7 +78,11 @@ class Plan {
   [[nodiscard]] ResultPlace result(size_t index, int element, const Shape* local_shape,
                                    const Coordinate& coordinate,
                                    std::optional<bool> floating = std::nullopt) const;
-  [[nodiscard]] std::vector<FactorShare> shares(const Coordinate& coordinate) const;
+  // What the kernel gets of each factor, or what it gets of each in the operand called `of`.
+  [[nodiscard]] std::vector<FactorShare> shares(const Coordinate& coordinate,
+                                                std::string_view of = {}) const;
+  [[nodiscard]] const Problem& problem(size_t index) const { return problems_.at(index); }
+  [[nodiscard]] const Split& split(size_t problem) const { return splits_.at(problem); }
   // Whether a result may end up elsewhere than where the kernel leaves it.
   [[nodiscard]] bool may_move(size_t result) const;
   // For a rank that is left no part of a problem: an earlier rank that has one.

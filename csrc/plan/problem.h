@@ -26,10 +26,18 @@ struct BoundDim {
   Size shortfall = 0;          // the elements that the last block of `(m 4)` lacks
 };
 
+// How far the kernel's tensor goes beyond a rank's part of a factor, in steps of it.
+struct Reach {
+  int factor = kNoFactor;
+  Size before;
+  Size after;
+};
+
 struct BoundPattern {
   const Pattern* pattern = nullptr;  // null for a tensor that the rule omits
   std::vector<BoundDim> dims;
   bool shared = false;  // under `zip`, by all problems
+  std::vector<Reach> reaches;
 
   // The dim that holds `factor`.
   [[nodiscard]] std::optional<int> dim_of(int factor) const;
@@ -59,6 +67,7 @@ struct Factor {
   std::vector<Block> blocks;   // where a step is more than one element
   std::string filled_because;  // if not empty, why no rank may be left without a part of it
   int outer = kNoFactor;       // `h`, if this is the `g` of `(h g)` and one mesh dim may split both
+  std::optional<Reach> reach;  // if all the tensors have the same halo
 
   [[nodiscard]] bool ends_short() const {
     return std::ranges::any_of(blocks, [](const Block& block) { return block.shortfall > 0; });
@@ -67,8 +76,34 @@ struct Factor {
 
 struct LinearGroup {
   std::string name;  // of the choice that keeps it Partial
+  std::vector<std::string> names;
   std::vector<int> operands;
   std::string closed_because;
+};
+
+// States that go from each part of a factor to the next. Operands go by their index.
+struct Carry {
+  struct State {
+    std::string name;
+    std::optional<int> operand;  // nothing if it is None
+    size_t result = 0;
+  };
+
+  int factor = kNoFactor;
+  std::vector<State> states;
+  std::optional<int> bounds;  // if the states' first dim has a row for each segment of these
+  std::string flag;           // that makes the kernel return them
+
+  // For the linear form: the operands that the results are linear in beside the state, the factor
+  // whose columns all go through the same map, and those whose steps have a map each.
+  std::vector<int> values;
+  int column = kNoFactor;
+  std::vector<int> batch;
+  std::string in_turn_because;  // though the rule says linear
+
+  [[nodiscard]] bool at_once() const { return !values.empty(); }
+  // Otherwise the ranks' values of a `last` result are terms, of which all but one are zero.
+  [[nodiscard]] bool ends_everywhere() const { return at_once() && !bounds; }
 };
 
 // A rule bound to the sizes of a call, or to one element of its lists under `zip`. It points into
@@ -79,6 +114,7 @@ struct Problem {
   std::vector<Operand> operands;
   std::vector<BoundPattern> results;
   std::vector<LinearGroup> linear;
+  Carry carry;
   bool ranks_known = true;  // false when an `@` points at no dim: then results have any shape
   // If set, where a result ends up that the kernel leaves in the given layout.
   std::function<Layout(const Problem&, const Mesh&, const BoundPattern&, const Layout&)>

@@ -156,7 +156,8 @@ bool can_split_both(const Problem& problem, int outer, int inner) {
     return bound.dim_of(outer) && !bound.dim_of(inner);
   };
   const auto is_free = [&](int index) {
-    return problem.factors[index].whole_because.empty() && !problem.factors[index].collective;
+    return problem.factors[index].whole_because.empty() && !problem.factors[index].collective &&
+           index != problem.carry.factor;
   };
   return is_free(outer) && is_free(inner) &&
          std::ranges::all_of(problem.operands,

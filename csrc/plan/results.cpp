@@ -27,8 +27,11 @@ bool must_finish(const Pattern& result, bool has_dims, bool floating) {
 
 bool Plan::may_move(size_t result) const {
   const Pattern& pattern = rule_->results.at(result);
+  if (pattern.combine == Combine::kLast) {
+    return call_.last.wanted;
+  }
   return must_finish(pattern, pattern.dims.size() > pattern.ellipses(), /*floating=*/true) ||
-         problems_[0].destination != nullptr;
+         problems_[0].destination != nullptr || !problems_[0].results[result].reaches.empty();
 }
 
 ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_shape,
@@ -37,7 +40,8 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
   const Split& split = splits_[problem];
   const Mesh& mesh = mesh_of(problem);
   const auto local_size = [&](int factor) {
-    return range_of(bound, mesh, split, factor, coordinate).length;
+    const Range own = range_of(bound, mesh, split, factor, coordinate);
+    return widened(own, bound, bound.factors[factor].reach).length;
   };
   BoundPattern result = bound.results.at(index);
   const auto mismatch = [&](const std::string& detail) {
@@ -73,7 +77,13 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
         sized.shortfall = known - found;
       }
       if (sized.shortfall > 0) {
-        known = local_length(known_shape(result)[dim], factor, split.cuts, mesh, coordinate);
+        const Shape shape = known_shape(result);
+        known = local_length(shape[dim], factor, split.cuts, mesh, coordinate);
+        for (const Halo& halo : halos_of(split, result, shape)) {
+          if (std::cmp_equal(halo.dim, dim)) {
+            known = halo.widened(mesh, halo.line.index(mesh, coordinate)).length();
+          }
+        }
       }
     }
     if (contradicts(found, known, /*exact=*/unknown == nullptr)) {
@@ -88,6 +98,7 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
                      selections(bound, mesh, split, result)},
                     known_shape(result),
                     {}};
+  place.halos = halos_of(split, result, place.shape);
   // A `_` in front of a split factor that turns out empty leaves no pieces.
   for (Cut& cut : place.layout.cuts) {
     cut.pieces = std::max<int64_t>(cut.pieces, 1);
@@ -147,6 +158,14 @@ ResultPlace Plan::result(size_t index, int element, const Shape* local_shape,
   ResultPlace place = several && element == kNotInList
                           ? result_of_all(index, local_shape, coordinate)
                           : result_of(problem, index, local_shape, coordinate);
+  // A state with a row for each segment may be large, and is seldom used.
+  if (const Carry& carry = problems_[problem].carry;
+      rule_->results[index].combine == Combine::kLast && !carry.bounds) {
+    for (const int mesh_dim : line_of(splits_[problem], carry.factor).mesh_dims) {
+      place.destination.pending.at(mesh_dim) = Pending::kNone;
+      place.finished |= 1U << mesh_dim;
+    }
+  }
   const auto holds_floats = [](const Operand& operand) { return operand.tensor->floating; };
   if (must_finish(
           rule_->results[index], !place.shape.empty(),

@@ -165,8 +165,10 @@ Obstacle obstacle_to(const Problem& problem, const Mesh& mesh, const Split& spli
 }  // namespace
 
 Obstacle find_obstacle(const Problem& problem, const Mesh& mesh, const Split& split, int factor) {
-  // What a collective function makes of stand-ins could reach other ranks.
-  const auto is_collective = [&](const Cut& cut) { return problem.factors[cut.dim].collective; };
+  // What a collective function or a carry makes of stand-ins could reach other ranks.
+  const auto is_collective = [&](const Cut& cut) {
+    return problem.factors[cut.dim].collective || cut.dim == problem.carry.factor;
+  };
   return obstacle_to(problem, mesh, split, factor,
                      problem.factors[factor].filled_because.empty() &&
                          std::ranges::none_of(split.cuts, is_collective));
@@ -199,6 +201,41 @@ Range range_of(const Problem& problem, const Mesh& mesh, const Split& split, int
     }
   }
   return range;
+}
+
+Range widened(Range range, const Problem& problem, const std::optional<Reach>& reach) {
+  if (reach && !range.mesh_dims.empty()) {
+    const Interval wide = widen({range.offset, range.offset + range.length}, reach->before,
+                                reach->after, problem.factors[reach->factor].size.value_or(0));
+    range.offset = wide.begin;
+    range.length = wide.length();
+  }
+  return range;
+}
+
+Line line_of(const Split& split, int factor) {
+  Line line;
+  for (const Cut& cut : split.cuts) {
+    if (cut.dim == factor) {
+      line.mesh_dims.push_back(cut.mesh_dim);
+    }
+  }
+  return line;
+}
+
+std::vector<Halo> halos_of(const Split& split, const BoundPattern& bound, const Shape& shape) {
+  std::vector<Halo> halos;
+  for (const Reach& reach : bound.reaches) {
+    if (const auto dim = bound.dim_of(reach.factor); dim && is_split(split, reach.factor)) {
+      Size block = 1;
+      for (const Extent& extent : bound.dims[*dim].extents) {
+        block = extent.factor == reach.factor ? block : block * extent.size.value_or(extent.guess);
+      }
+      halos.push_back({*dim, shape[*dim], reach.before * block, reach.after * block,
+                       line_of(split, reach.factor)});
+    }
+  }
+  return halos;
 }
 
 std::vector<Cut> selections(const Problem& problem, const Mesh& mesh, const Split& split,
@@ -240,6 +277,8 @@ Pending pending_of(const Problem& problem, Choice choice, const BoundPattern& re
       return Pending::kMax;
     case Combine::kMin:
       return Pending::kMin;
+    case Combine::kLast:
+      return problem.carry.ends_everywhere() ? Pending::kNone : Pending::kSum;
     default:
       return Pending::kNone;
   }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "plan/halo.h"
 #include "plan/problem.h"
 
 namespace dtensor_rules {
@@ -36,6 +37,12 @@ struct Range {
 
 Range range_of(const Problem& problem, const Mesh& mesh, const Split& split, int factor,
                const Coordinate& coordinate);
+
+// `range` with a halo, if there is one.
+Range widened(Range range, const Problem& problem, const std::optional<Reach>& reach);
+Line line_of(const Split& split, int factor);
+// Of a tensor with this global shape, along the factors that are split.
+std::vector<Halo> halos_of(const Split& split, const BoundPattern& bound, const Shape& shape);
 
 // What is left for a joint choice to do in a tensor that has `h` without `g`, and that it therefore
 // does not cut: each rank has one of the `pieces` steps of `h`. See Move::Kind::kSelect.

@@ -18,19 +18,11 @@ bool is_shared(const Place& place, const Layout& arrived) {
   return false;
 }
 
-Shape kernel_shape(const Shape& shape, const Place& place, const Mesh& mesh,
-                   const Coordinate& coordinate) {
-  Shape local = local_shape(shape, place.layout, mesh, coordinate);
-  for (const Cut& selection : place.selections) {
-    local[selection.dim] = local[selection.dim] / selection.pieces;
-  }
-  return local;
-}
-
 }  // namespace
 
-std::optional<FactorShare> Builder::split_share(const std::string& factor) const {
-  for (FactorShare& share : plan->shares(rank->coordinate)) {
+std::optional<FactorShare> Builder::split_share(const std::string& factor,
+                                                std::string_view of) const {
+  for (FactorShare& share : plan->shares(rank->coordinate, of)) {
     if (share.name == factor && !share.mesh_dims.empty()) {
       return std::move(share);
     }
@@ -50,14 +42,19 @@ Program::Program(std::shared_ptr<const Plan> plan, const std::vector<Coordinate>
     leaves_ranks_idle_ = leaves_ranks_idle_ || some_idle;
     skips_kernel_ = skips_kernel_ && busy_neighbours_.back();
   }
-  add_operands();
   const Rank seen{rank().mesh, kernel_coordinate(kNotInList)};
   Builder builder(*plan_, plan_->call().zipped ? rank() : seen);
   for (const auto& clause : plan_->rule().clauses) {
     clause->lower(builder);
   }
+  add_operands(builder);
   steps_ = std::move(builder.before_call);
+  steps_.insert(steps_.end(), builder.carry_in.begin(), builder.carry_in.end());
   steps_.emplace_back(builder.call);
+  steps_.insert(steps_.end(), builder.carry_out.begin(), builder.carry_out.end());
+  carried_ = std::move(builder.carried);
+  exchanges_ |= carried_ != nullptr;
+  communicates_after_kernel_ |= carried_ != nullptr;
   for (size_t index = 0; index < plan_->rule().results.size(); ++index) {
     for (const int element : plan_->may_move(index) ? result_elements() : std::vector<int>()) {
       const Path path = result(index, element, nullptr);
@@ -73,7 +70,7 @@ const Coordinate& Program::kernel_coordinate(int element) const {
   return busy ? *busy : rank(element).coordinate;
 }
 
-void Program::add_operands() {
+void Program::add_operands(const Builder& builder) {
   const Call& call = plan_->call();
   operands_.reserve(call.tensors.size());
   std::vector<std::vector<size_t>> sources(call.tensors.size());  // by the tensor's first position
@@ -87,20 +84,23 @@ void Program::add_operands() {
     entry.steps.emplace_back(Unwrap{arrival});
     entry.steps.emplace_back(Redistribute(entry, rank, /*inward=*/true, arrival, place));
     divided_ |= place.divided != 0;
+    exchanges_ |= !place.halos.empty();
     widest_item_ = std::max(widest_item_, tensor.item_bytes);
     std::optional<Shape> stand_in;
     if (is_idle(tensor.index) && !place.layout.cuts.empty()) {
-      stand_in = kernel_shape(tensor.shape, place, rank.mesh, kernel_coordinate(tensor.index));
-      if (stand_in == kernel_shape(tensor.shape, place, rank.mesh, rank.coordinate)) {
+      stand_in = place.kernel_shape(tensor.shape, rank.mesh, kernel_coordinate(tensor.index));
+      if (stand_in == place.kernel_shape(tensor.shape, rank.mesh, rank.coordinate)) {
         stand_in.reset();
       }
     }
 
-    std::vector<size_t>& earlier = sources[tensor.first];
+    std::vector<size_t> nothing;
+    std::vector<size_t>& earlier =
+        builder.substituted.contains(tensor.name) ? nothing : sources[tensor.first];
     const auto twin = std::ranges::find_if(earlier, [&](size_t other) {
       const Place& there = operands_[other].entry.redistribution().place;
       return there.layout == place.layout && there.dual().layout == place.dual().layout &&
-             there.selections == place.selections;
+             there.selections == place.selections && there.halos == place.halos;
     });
     const size_t source = twin == earlier.end() ? earlier.emplace_back(i) : *twin;
     operands_.push_back(
@@ -117,8 +117,11 @@ void Program::add_operands() {
     }
     const Redistribute& step = operand.entry.redistribution();
     const bool moves = !step.moves.empty();
-    operand.read_only = operand.access == Access::kRead &&
-                        (is_shared(step.place, step.outside.layout) || (moves && !may_write));
+    const std::string& name = call.tensors[i].name;
+    const bool lost = builder.read_only.contains(name) || builder.substituted.contains(name);
+    operand.read_only =
+        operand.access == Access::kRead &&
+        (lost || is_shared(step.place, step.outside.layout) || (moves && !may_write));
     if (moves && (operand.access == Access::kMutate ||
                   (operand.access == Access::kRead && !operand.read_only))) {
       operand.write_back = write_back(i);
@@ -130,7 +133,7 @@ void Program::add_operands() {
 }
 
 bool Program::tells_ranks_apart() const {
-  return leaves_ranks_idle_ || std::ranges::any_of(steps_, [](const CallStep& step) {
+  return leaves_ranks_idle_ || exchanges_ || std::ranges::any_of(steps_, [](const CallStep& step) {
            const auto* set = std::get_if<SetInt>(&step);
            const auto* call = std::get_if<CallKernel>(&step);
            return set != nullptr ? set->adds : call == nullptr || call->collective_dims != 0;
@@ -140,17 +143,20 @@ bool Program::tells_ranks_apart() const {
 Path Program::write_back(size_t operand) const {
   const Path& entry = operands_.at(operand).entry;
   const Redistribute& step = entry.redistribution();
-  return {entry.label,
-          entry.shape,
-          entry.item_bytes,
-          {Redistribute(entry, ranks_[entry.mesh], /*inward=*/false, step.outside, step.place),
-           WriteBack{}},
-          entry.mesh};
+  Place place = step.place;
+  place.shares_halos = false;
+  return {
+      entry.label,
+      entry.shape,
+      entry.item_bytes,
+      {Redistribute(entry, ranks_[entry.mesh], /*inward=*/false, step.outside, std::move(place)),
+       WriteBack{}},
+      entry.mesh};
 }
 
 Shape Program::idle_shape(size_t index, int element, const Shape& returned) const {
   const ResultPlace place = plan_->result(index, element, &returned, kernel_coordinate(element));
-  return kernel_shape(place.shape, place, rank(element).mesh, rank(element).coordinate);
+  return place.kernel_shape(place.shape, rank(element).mesh, rank(element).coordinate);
 }
 
 Path Program::result(size_t index, int element, const Returned* returned) const {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -33,6 +34,8 @@ struct MoveReport {
   size_t mesh = 0;  // among the call's
 };
 
+class Builder;
+
 // One rank's steps for a plan. The operands' entries run first, then the call's steps, then the
 // write-backs, and last the path of each result.
 class Program {
@@ -55,6 +58,10 @@ class Program {
 
   // Whether the kernel gets anything that differs among ranks, besides shards and their sizes.
   [[nodiscard]] bool tells_ranks_apart() const;
+  // Whether ranks send halos or states, which some of them get nothing of.
+  [[nodiscard]] bool exchanges() const { return exchanges_; }
+  // Null unless a state goes from rank to rank.
+  [[nodiscard]] const Carried* carried() const { return carried_.get(); }
   [[nodiscard]] bool moves_operands() const { return moves_operands_; }
   // Whether this rank has no part of an element's problem, so that the kernel gets stand-ins.
   [[nodiscard]] bool is_idle(int element) const {
@@ -87,7 +94,7 @@ class Program {
   [[nodiscard]] std::vector<std::string> report_steps() const;
 
  private:
-  void add_operands();
+  void add_operands(const Builder& builder);
   // The rank whose shapes the kernel gets.
   [[nodiscard]] const Coordinate& kernel_coordinate(int element) const;
 
@@ -96,11 +103,13 @@ class Program {
   std::vector<std::optional<Coordinate>> busy_neighbours_;  // by problem
   std::vector<OperandSteps> operands_;
   std::vector<CallStep> steps_;
+  std::shared_ptr<const Carried> carried_;
   int64_t widest_item_ = 1;  // in bytes; a guess at those of the results
   bool divided_ = false;
   bool communicates_ = false;
   bool communicates_after_kernel_ = false;
   bool moves_operands_ = false;
+  bool exchanges_ = false;
   bool skips_kernel_ = false;
   bool leaves_ranks_idle_ = false;
 };
@@ -110,13 +119,25 @@ class Builder {
  public:
   Builder(const Plan& plan, const Rank& rank) : plan(&plan), rank(&rank) {}
 
-  // This rank's part of a factor, if that is split.
-  [[nodiscard]] std::optional<FactorShare> split_share(const std::string& factor) const;
+  // What the kernel gets of a factor, or of the one that an argument concerns, if that is split.
+  [[nodiscard]] std::optional<FactorShare> split_share(const std::string& factor,
+                                                       std::string_view of = {}) const;
+  [[nodiscard]] std::optional<FactorShare> split_share(const Mention& argument) const {
+    return split_share(argument.factor.text, argument.of.text);
+  }
 
   const Plan* plan;
   const Rank* rank;
   std::vector<CallStep> before_call;
   CallKernel call;
+  // A carry has the last steps before the kernel and all those after it, and may call it first.
+  std::vector<CallStep> carry_in;
+  std::vector<CallStep> carry_out;
+  std::shared_ptr<const Carried> carried;
+  // By the rule's names: the operands for which an undeclared write would be lost, and those of
+  // them that the kernel gets another tensor for.
+  std::set<std::string> read_only;
+  std::set<std::string> substituted;
 };
 
 }  // namespace dtensor_rules

@@ -44,17 +44,46 @@ struct Adjoint {
   }
 };
 
+Move halo_move(Move::Kind kind, const Halo& halo, const Rank& rank) {
+  const int64_t index = halo.line.index(rank.mesh, rank.coordinate);
+  Move move;
+  move.kind = kind;
+  move.mesh_dim = halo.line.mesh_dims.back();
+  move.route = std::make_shared<Route>(
+      Route{halo, halo.own(rank.mesh, index), halo.widened(rank.mesh, index),
+            move.communicates() ? find_hops(halo, rank.mesh, index) : std::vector<Hop>()});
+  return move;
+}
+
 }  // namespace
 
 Redistribute::Redistribute(const Path& path, const Rank& rank, bool inward, Outside outside,
                            Place place)
     : inward(inward), outside(std::move(outside)), place(std::move(place)) {
-  if (this->outside.layout != this->place.layout) {
-    const Layout there = canonical(this->outside.layout, path.shape, rank.mesh);
-    const Layout here = canonical(this->place.layout, path.shape, rank.mesh);
-    moves = find_moves(path.shape, path.item_bytes, inward ? there : here, inward ? here : there,
-                       rank.mesh, &rank.coordinate);
+  using Kind = Move::Kind;
+  const bool shares = this->place.shares_halos;
+  Layout layout = this->place.layout;
+  Shape shape = path.shape;
+  std::vector<Move> beside_kernel;
+  for (const Halo& halo : this->place.halos) {
+    if (inward && shares && halo.is_at_hand(this->outside.layout)) {
+      moves.push_back(halo_move(Kind::kNarrow, halo, rank));
+      std::erase_if(layout.cuts, [&](const Cut& cut) { return cut.dim == halo.dim; });
+      shape[halo.dim] = ceil_div(halo.length, halo.line.count(rank.mesh));
+    } else if (inward) {
+      beside_kernel.push_back(halo_move(shares ? Kind::kExtend : Kind::kFill, halo, rank));
+    } else {
+      moves.insert(moves.begin(), halo_move(shares ? Kind::kFold : Kind::kTrim, halo, rank));
+    }
   }
+  if (this->outside.layout != layout) {
+    const Layout there = canonical(this->outside.layout, shape, rank.mesh);
+    const Layout here = canonical(std::move(layout), shape, rank.mesh);
+    std::vector<Move> found = find_moves(shape, path.item_bytes, inward ? there : here,
+                                         inward ? here : there, rank.mesh, &rank.coordinate);
+    moves.insert(moves.end(), found.begin(), found.end());
+  }
+  moves.insert(moves.end(), beside_kernel.begin(), beside_kernel.end());
   for (const Cut& selection : this->place.selections) {
     Move& move = *moves.emplace(inward ? moves.end() : moves.begin());
     move.kind = inward ? Move::Kind::kSelect : Move::Kind::kPad;
@@ -65,7 +94,7 @@ Redistribute::Redistribute(const Path& path, const Rank& rank, bool inward, Outs
 
 bool Redistribute::communicates() const {
   return std::ranges::any_of(
-      moves, [](const Move& move) { return move.communicates() && !move.finishes; });
+      moves, [](const Move& move) { return move.communicates() && !move.finishes && !move.route; });
 }
 
 const Redistribute& Path::redistribution() const {
@@ -85,6 +114,16 @@ std::string SetInt::describe() const {
   return concat(argument.label(),
                 adds ? " grows by each rank's offset along " : " is each rank's size of ",
                 argument.factor.text, ".");
+}
+
+std::string Rebase::describe() const {
+  if (clamps) {
+    return concat(label, " is clamped to each rank's part of ", share.name,
+                  ", and counts from there.");
+  }
+  return concat(label, " gets local indices along ", share.name, ", and ",
+                otherwise ? std::to_string(*otherwise) : "the local size",
+                " for those of other ranks.");
 }
 
 std::string Reseed::describe() {

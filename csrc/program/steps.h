@@ -11,6 +11,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -95,7 +96,30 @@ struct SetInt {
   [[nodiscard]] std::string describe() const;
 };
 
-// Seeds the generators for the next kernel call with a fresh draw, mixed with `stream`.
+// Gives the kernel an operand's positions along a factor relative to this rank's part of it.
+struct Rebase {
+  bool clamps = false;  // to the part. Otherwise another rank's index becomes `otherwise`
+  std::optional<int64_t> otherwise = std::nullopt;  // nothing for the part's length
+  size_t operand = 0;
+  std::string label = {};
+  FactorShare share = {};
+
+  [[nodiscard]] std::string describe() const;
+};
+
+struct Carried;
+
+// One stage of a carry, before a call of the kernel or after it: see carry.h.
+struct CarryStep {
+  enum class Stage : uint8_t { kProbe, kReceive, kPassOn, kValues, kMap, kBoth, kFold };
+
+  Stage stage = Stage::kReceive;
+  std::shared_ptr<const Carried> carried;
+
+  [[nodiscard]] std::string describe() const;
+};
+
+// Seeds the generators for each kernel call with a fresh draw, mixed with `stream`.
 struct Reseed {
   static constexpr int64_t kSeedBytes = 8;
 
@@ -115,6 +139,6 @@ struct CallKernel {
   [[nodiscard]] std::string describe() const;
 };
 
-using CallStep = std::variant<SetInt, Reseed, CallKernel>;
+using CallStep = std::variant<SetInt, Rebase, CarryStep, Reseed, CallKernel>;
 
 }  // namespace dtensor_rules

@@ -79,9 +79,24 @@ class Calls {
     });
   }
 
+  // Whether an op's call is one for the owner's `run_on_shards`. Python is asked once for each key.
+  bool runs_on_shards(py::handle owner, const py::tuple& args, const py::dict& kwargs) {
+    Reading reading = reader_.read(args.ptr(), kwargs.ptr());
+    if (const bool* known = reading.cacheable ? on_shards_.find(reading.key) : nullptr) {
+      return *known;
+    }
+    const size_t generation = generation_;
+    const bool answer = owner.attr("needs_shards")(args, kwargs).cast<bool>();
+    if (reading.cacheable && generation == generation_) {
+      on_shards_.insert(std::move(reading.key), answer);
+    }
+    return answer;
+  }
+
   void clear() {
     ++generation_;
     known_.clear();
+    on_shards_.clear();
   }
   [[nodiscard]] size_t size() const { return known_.size(); }
 
@@ -110,7 +125,7 @@ class Calls {
     return naming(known.prepared->executable->site->name, [&] {
       Invocation invocation(known.prepared, std::move(reading));
       py::object results = py::none();
-      while (const CallKernel* step = invocation.run_to_kernel()) {
+      while (const CallKernel* step = invocation.run_to_kernel(results)) {
         results = invocation.call(
             step->collective_dims == 0
                 ? kernel
@@ -124,6 +139,7 @@ class Calls {
   py::handle plan_new_ = interned("plan_new");
   size_t generation_ = 0;
   LruCache<Known> known_{kMaxPrograms, kMaxKeyWords};
+  LruCache<bool> on_shards_{kMaxPrograms, kMaxKeyWords};
 };
 
 // The entries of warm calls are plain C functions, as pybind11's dispatch would take a tenth of
@@ -204,26 +220,34 @@ void bind_invocation(py::module_& m) {
           })
       .def("rearrange",
            [](Prepared& prepared, std::vector<py::object> defaults, std::vector<size_t> order,
-              py::tuple keywords, std::map<std::string, size_t> integers) {
+              py::tuple keywords, std::map<std::string, size_t> rewritten) {
              prepared.defaults = std::move(defaults);
              prepared.order = std::move(order);
              prepared.keywords = std::move(keywords);
-             prepared.integers = std::move(integers);
+             prepared.rewritten = std::move(rewritten);
            })
-      .def("map_results",
-           [](const Prepared& prepared, py::handle results, const py::function& visit) {
-             return naming(prepared.executable->site->name, [&] {
-               return map_results(prepared, results, [&](py::handle value, int index, int element) {
-                 return visit(value, index, element);
-               });
-             });
-           });
+      .def(
+          "map_results",
+          [](const Prepared& prepared, py::handle results, const py::function& visit,
+             bool as_called) {
+            return naming(prepared.executable->site->name, [&] {
+              return map_results(
+                  prepared, results,
+                  [&](py::handle value, int index, int element) {
+                    return visit(value, index, element);
+                  },
+                  as_called);
+            });
+          },
+          py::arg(), py::arg(), py::arg("as_called") = false);
   py::class_<Invocation>(m, "Invocation")
-      .def("run_to_kernel",
-           [](Invocation& invocation) {
-             return naming(invocation.frame().name(),
-                           [&] { return invocation.run_to_kernel() != nullptr; });
-           })
+      .def(
+          "run_to_kernel",
+          [](Invocation& invocation, py::handle results) {
+            return naming(invocation.frame().name(),
+                          [&] { return invocation.run_to_kernel(results) != nullptr; });
+          },
+          py::arg("results") = py::none())
       .def("finish",
            [](Invocation& invocation, py::handle results) {
              return naming(invocation.frame().name(), [&] { return invocation.finish(results); });
@@ -248,6 +272,7 @@ void bind_calls(py::module_& m) {
       .def("entry", &make_entry)
       .def("execute", &Calls::execute)
       .def("start", &Calls::start)
+      .def("runs_on_shards", &Calls::runs_on_shards)
       .def("clear", &Calls::clear)
       .def("__len__", &Calls::size);
 }

@@ -10,24 +10,10 @@
 #include "runtime/captures.h"
 #include "runtime/chunks.h"
 #include "runtime/peers.h"
-#include "runtime/plain_gradients.h"
 #include "runtime/random.h"
 
 namespace dtensor_rules {
 namespace {
-
-Handle keep(py::object object) {
-  return {object.release().ptr(), [](void* kept) {
-            if (Py_IsInitialized() != 0) {
-              const py::gil_scoped_acquire gil;
-              Py_DECREF(static_cast<PyObject*>(kept));
-            }
-          }};
-}
-
-py::handle kept(const Handle& handle) {
-  return handle ? static_cast<PyObject*>(handle.get()) : Py_None;
-}
 
 bool is_distributed_dtensor(const at::Tensor& tensor) {
   const py::gil_scoped_acquire gil;
@@ -67,6 +53,7 @@ void bind_meshes(py::module_& m) {
         return std::make_shared<Peers>(std::move(mesh), /*differentiable=*/false, Links());
       }))
       .def("all_reduce", &Peers::all_reduce)
+      .def("exchange", &Peers::exchange)
       .def("all_gather", &Peers::all_gather);
 }
 
@@ -229,7 +216,6 @@ void bind_dtensors(py::module_& m) {
     ops::is_distributed_dtensor = is_distributed_dtensor;
   });
   m.def("distribution", [](py::handle dtensor) { return dtensors->distribution(dtensor); });
-  m.def("keep_gradients_plain", &keep_gradients_plain);
   m.def("set_strict", [](bool strict) { host->strict = strict; });
   m.def("is_strict", [] { return host->strict; });
   m.def("forbid", &forbid_in_strict_mode);

@@ -8,6 +8,19 @@
 
 namespace dtensor_rules {
 
+inline Handle keep(py::object object) {
+  return {object.release().ptr(), [](void* kept) {
+            if (Py_IsInitialized() != 0) {
+              const py::gil_scoped_acquire gil;
+              Py_DECREF(static_cast<PyObject*>(kept));
+            }
+          }};
+}
+
+inline py::handle kept(const Handle& handle) {
+  return handle ? static_cast<PyObject*>(handle.get()) : Py_None;
+}
+
 // Reads and makes DTensors for the interpreter, whose lock is the GIL. There is one, which is never
 // destroyed.
 class DTensors final : public Host {

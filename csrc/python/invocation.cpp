@@ -94,17 +94,66 @@ py::object map_op_results(const std::vector<Prepared::Return>& returns, py::hand
   return py::tuple(map_items(results, map_one));
 }
 
+[[noreturn]] void refuse_dtensor(int result) {
+  throw ShardingError(concat("result ", result,
+                             " is a DTensor, though the kernel was given shards. "
+                             "Pass every DTensor that it uses as an argument."));
+}
+
 bool holds_nothing(py::handle value) {
   return value.is_none() ||
          (is_sequence(value) && std::ranges::all_of(items_of(value), holds_nothing));
 }
 
+bool is_last(const Plan& plan, int index) {
+  return index != Result::kUnlisted && plan.rule().results[index].combine == Combine::kLast;
+}
+
+// The results as the kernel returns them when it is not asked for its states.
+py::object without_states(const Prepared& prepared, py::handle results) {
+  const Plan& plan = prepared.executable->program->plan();
+  const py::object gap = plan.call().last.omitted ? py::object(py::ellipsis()) : py::none();
+  py::object left = map_results(prepared, results, [&](py::handle value, int index, int) {
+    return is_last(plan, index) ? gap : py::reinterpret_borrow<py::object>(value);
+  });
+  if (!plan.call().last.omitted || !is_sequence(left)) {
+    return left.is(gap) ? py::none() : left;
+  }
+  py::list kept;
+  for (const py::handle item : items_of(left)) {
+    if (!item.is(gap)) {
+      kept.append(item);
+    }
+  }
+  return kept.size() == 1 ? py::object(kept[0]) : py::tuple(kept);
+}
+
 }  // namespace
 
-py::object map_results(const Prepared& prepared, py::handle results, Visit visit) {
-  const Plan& plan = prepared.executable->program->plan();
-  return plan.call().is_op ? map_op_results(prepared.returns, results, visit)
-                           : map_function_results(plan.rule().results.size(), results, visit);
+py::object map_results(const Prepared& prepared, py::handle results, Visit visit, bool as_called) {
+  const Program& program = *prepared.executable->program;
+  const Plan& plan = program.plan();
+  if (plan.call().is_op) {
+    return map_op_results(prepared.returns, results, visit);
+  }
+  const size_t count = plan.rule().results.size();
+  if (plan.call().last.wanted || !plan.call().last.omitted ||
+      (program.carried() != nullptr && !as_called)) {
+    return map_function_results(count, results, visit);
+  }
+  std::vector<int> indices;
+  for (int index = 0; std::cmp_less(index, count); ++index) {
+    if (!is_last(plan, index)) {
+      indices.push_back(index);
+    }
+  }
+  return map_function_results(
+      indices.size(), results, [&](py::handle value, int index, int element) {
+        if (value.is_none() && element != kNotInList) {
+          throw ContractError("returned None for its state. Remove `else nothing` from the rule.");
+        }
+        return visit(value, index == Result::kUnlisted ? index : indices[index], element);
+      });
 }
 
 Invocation::Invocation(std::shared_ptr<const Prepared> prepared, Reading&& reading)
@@ -136,7 +185,7 @@ void Invocation::close_lists() {
 }
 
 void Invocation::set(const SetInt& step) {
-  Position position{prepared_->integers.at(step.argument.name.text)};
+  Position position{prepared_->rewritten.at(step.argument.name.text)};
   py::object given = values_[position.value];
   if (const std::optional<int> element = step.argument.element) {
     position.element = *element < 0 ? *element + static_cast<int>(py::len(given)) : *element;
@@ -146,7 +195,28 @@ void Invocation::set(const SetInt& step) {
   put(position, step.adds ? given + value : value);
 }
 
-const CallKernel* Invocation::run_to_kernel() {
+void Invocation::set_tensor(const std::string& name, const at::Tensor& tensor) {
+  put({prepared_->rewritten.at(name)}, checked(THPVariable_Wrap(tensor)));
+}
+
+void Invocation::set_flag(const std::string& name) {
+  put({prepared_->rewritten.at(name)}, py::bool_(true));
+}
+
+const CallKernel* Invocation::run_to_kernel(py::handle results) {
+  if (frame_.wants_results()) {
+    std::vector<Result> tensors;
+    map_results(*prepared_, results, [&](py::handle value, int index, int element) {
+      if (dtensors->holds(value.ptr())) {
+        refuse_dtensor(index);
+      }
+      if (THPVariable_Check(value.ptr()) && index != Result::kUnlisted) {
+        tensors.push_back({THPVariable_Unpack(value.ptr()), index, element});
+      }
+      return py::reinterpret_borrow<py::object>(value);
+    });
+    frame_.take_results(std::move(tensors));
+  }
   const CallKernel* step = frame_.run_to_kernel(*this);
   if (step != nullptr) {
     for (size_t i = 0; i < reading_.positions.size(); ++i) {
@@ -184,8 +254,13 @@ std::pair<py::tuple, py::dict> Invocation::arguments() const {
   return {std::move(args), std::move(kwargs)};
 }
 
-py::object Invocation::finish(py::handle results) {
+py::object Invocation::finish(py::handle returned) {
   const Program& program = *prepared_->executable->program;
+  py::object asked_for;
+  if (program.carried() != nullptr && !program.plan().call().last.wanted) {
+    asked_for = without_states(*prepared_, returned);
+  }
+  const py::handle results = asked_for ? asked_for : returned;
   const bool one = program.plan().call().is_op
                        ? prepared_->returns.size() == 1 && prepared_->returns[0].result == 0
                        : program.plan().rule().results.size() == 1;
@@ -197,22 +272,23 @@ py::object Invocation::finish(py::handle results) {
   c10::SmallVector<Result, 4> tensors;
   int count = 0;
   std::optional<int> number;
-  map_results(*prepared_, results, [&](py::handle value, int index, int element) {
-    if (dtensors->holds(value.ptr())) {
-      throw ShardingError(concat("result ", count,
-                                 " is a DTensor, though the kernel was given shards. "
-                                 "Pass every DTensor that it uses as an argument."));
-    }
-    if (THPVariable_Check(value.ptr())) {
-      tensors.push_back({THPVariable_Unpack(value.ptr()), index, element});
-    } else if (!number && program.divided() && !holds_nothing(value) &&
-               (index == Result::kUnlisted ||
-                program.plan().rule().results[index].combine != Combine::kSame)) {
-      number = count;
-    }
-    ++count;
-    return py::reinterpret_borrow<py::object>(value);
-  });
+  map_results(
+      *prepared_, results,
+      [&](py::handle value, int index, int element) {
+        if (dtensors->holds(value.ptr())) {
+          refuse_dtensor(count);
+        }
+        if (THPVariable_Check(value.ptr())) {
+          tensors.push_back({THPVariable_Unpack(value.ptr()), index, element});
+        } else if (!number && program.divided() && !holds_nothing(value) &&
+                   (index == Result::kUnlisted ||
+                    program.plan().rule().results[index].combine != Combine::kSame)) {
+          number = count;
+        }
+        ++count;
+        return py::reinterpret_borrow<py::object>(value);
+      },
+      /*as_called=*/true);
   frame_.finish({tensors.data(), tensors.size()});
   if (number) {
     throw ShardingError(
@@ -222,10 +298,13 @@ py::object Invocation::finish(py::handle results) {
                "with sum[] or max[] in the rule, or keep all dims whole with _."));
   }
   size_t next = 0;
-  return map_results(*prepared_, results, [&](py::handle value, int /*index*/, int /*element*/) {
-    return THPVariable_Check(value.ptr()) ? checked(THPVariable_Wrap(tensors[next++].tensor))
-                                          : py::reinterpret_borrow<py::object>(value);
-  });
+  return map_results(
+      *prepared_, results,
+      [&](py::handle value, int /*index*/, int /*element*/) {
+        return THPVariable_Check(value.ptr()) ? checked(THPVariable_Wrap(tensors[next++].tensor))
+                                              : py::reinterpret_borrow<py::object>(value);
+      },
+      /*as_called=*/true);
 }
 
 }  // namespace dtensor_rules

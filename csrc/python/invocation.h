@@ -26,31 +26,35 @@ struct Prepared {
   std::vector<py::object> defaults;
   std::vector<size_t> order;  // the kernel's positional arguments, then those for `keywords`
   py::tuple keywords;
-  std::map<std::string, size_t> integers;  // by the rule's name
+  std::map<std::string, size_t> rewritten;  // by the rule's name
   std::vector<Return> returns;
 };
 
 // Takes a value, the rule's result that it is or belongs to, and its index in a list.
 using Visit = c10::function_ref<py::object(py::handle, int, int)>;
 
-// What a kernel has returned, with `visit` applied to each value.
-py::object map_results(const Prepared& prepared, py::handle results, Visit visit);
+// What a kernel has returned, with `visit` applied to each value. With `as_called` they are the
+// results of the caller's own arguments, which may ask for no state where a carry does.
+py::object map_results(const Prepared& prepared, py::handle results, Visit visit,
+                       bool as_called = false);
 
 class Invocation final : Arguments {
  public:
   Invocation(std::shared_ptr<const Prepared> prepared, Reading&& reading);
 
-  // Null if the kernel is not to be called again.
-  const CallKernel* run_to_kernel();
+  // Takes the results of the call before, if any. Null if the kernel is not to be called again.
+  const CallKernel* run_to_kernel(py::handle results);
   [[nodiscard]] py::object call(py::handle kernel) const;
   // The kernel's positional and keyword arguments.
   [[nodiscard]] std::pair<py::tuple, py::dict> arguments() const;
-  py::object finish(py::handle results);
+  py::object finish(py::handle returned);
 
   [[nodiscard]] const Frame& frame() const { return frame_; }
 
  private:
   void set(const SetInt& step) override;
+  void set_tensor(const std::string& name, const at::Tensor& tensor) override;
+  void set_flag(const std::string& name) override;
   [[nodiscard]] const std::vector<at::Generator>& generators() const override {
     return reading_.generators;
   }

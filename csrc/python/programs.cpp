@@ -4,7 +4,7 @@
 #include <tuple>
 #include <utility>
 
-#include "program/program.h"
+#include "program/carry.h"
 #include "python/bindings.h"
 #include "python/casters.h"
 
@@ -51,6 +51,10 @@ void bind_plan(py::module_& m) {
       .def_property_readonly("layout", [](const ResultPlace& place) { return place.layout; })
       .def_property_readonly("destination",
                              [](const ResultPlace& place) { return place.destination; })
+      .def("kernel_shape",
+           [](const ResultPlace& place, const Mesh& mesh, const Coordinate& coordinate) {
+             return place.kernel_shape(place.shape, mesh, coordinate);
+           })
       .def_property_readonly("finished",
                              [](const ResultPlace& place) { return place.finished != 0; })
       .def_property_readonly("scaled",
@@ -59,6 +63,7 @@ void bind_plan(py::module_& m) {
       .def_readonly("name", &FactorShare::name)
       .def_readonly("size", &FactorShare::size)
       .def_readonly("offset", &FactorShare::offset)
+      .def_readonly("length", &FactorShare::length)
       .def_readonly("mesh_dims", &FactorShare::mesh_dims);
   py::class_<Plan, std::shared_ptr<Plan>>(m, "Plan")
       .def(py::init(&make_plan))
@@ -79,7 +84,18 @@ void bind_plan(py::module_& m) {
           py::arg(), py::arg(), py::arg(), py::arg(), py::arg("floating") = py::none())
       .def("mesh_index",
            [](const Plan& plan, int element) { return plan.mesh_index(plan.problem_of(element)); })
-      .def("shares", &Plan::shares);
+      .def("kernel_shape",
+           [](const Plan& plan, size_t tensor, const Coordinate& coordinate) {
+             const TensorArgument& facts = plan.call().tensors.at(tensor);
+             return plan.operand(tensor).kernel_shape(facts.shape, plan.call().meshes[facts.mesh],
+                                                      coordinate);
+           })
+      .def_property_readonly("wants_states",
+                             [](const Plan& plan) { return plan.call().last.wanted; })
+      .def_property_readonly(
+          "omits_states",
+          [](const Plan& plan) { return !plan.call().last.wanted && plan.call().last.omitted; })
+      .def("shares", &Plan::shares, py::arg(), py::arg("of") = "");
 }
 
 template <typename Step>
@@ -119,6 +135,14 @@ void bind_programs(py::module_& m) {
       .def_property_readonly("communicates", &Program::communicates)
       .def_property_readonly("communicates_after_kernel", &Program::communicates_after_kernel)
       .def_property_readonly("divided", &Program::divided)
+      .def_property_readonly("exchanges", &Program::exchanges)
+      .def_property_readonly("carries",
+                             [](const Program& program) { return program.carried() != nullptr; })
+      .def_property_readonly(
+          "rebases", [](const Program& program) { return !steps_of_kind<Rebase>(program).empty(); })
+      .def_property_readonly(
+          "kernel_calls",
+          [](const Program& program) { return steps_of_kind<CallKernel>(program).size(); })
       .def_property_readonly("set_ints", &steps_of_kind<SetInt>)
       .def_property_readonly(
           "reseeds", [](const Program& program) { return !steps_of_kind<Reseed>(program).empty(); })

@@ -46,13 +46,16 @@ void bind_notation(py::module_& m) {
       .value("tensor", Mention::Role::kTensor)
       .value("size", Mention::Role::kSize)
       .value("integer", Mention::Role::kInteger)
-      .value("factor", Mention::Role::kSettledFactor);
+      .value("flag", Mention::Role::kFlag)
+      .value("factor", Mention::Role::kFactor)
+      .value("settled_factor", Mention::Role::kSettledFactor);
   py::class_<Mention>(m, "Mention")
       .def_readonly("clause", &Mention::clause)
       .def_readonly("role", &Mention::role)
       .def_readonly("element", &Mention::element)
       .def_property_readonly("label", &Mention::label)
       .def_property_readonly("name", [](const Mention& mention) { return mention.name.text; })
+      .def_property_readonly("of", [](const Mention& mention) { return mention.of.text; })
       .def_property_readonly("at", [](const Mention& mention) { return mention.name.at; })
       .def_property_readonly("factor", [](const Mention& mention) { return mention.factor.text; });
   py::class_<Rule, std::shared_ptr<Rule>>(m, "Rule")

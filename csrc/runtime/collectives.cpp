@@ -2,6 +2,8 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/util/ScopeExit.h>
@@ -9,6 +11,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <numeric>
 #include <utility>
 
 #include "runtime/symbols.h"
@@ -41,7 +44,9 @@ at::Tensor send(const c10::OperatorHandle& op, const LocalMesh& mesh, int mesh_d
     wait.callBoxed(stack);
   });
   at::Tensor arrived = std::move(stack[0]).toTensor();
-  show_witness(arrived, mesh);
+  if (mesh.witnesses_all) {
+    show_witness(arrived, mesh);
+  }
   return arrived;
 }
 
@@ -149,6 +154,55 @@ at::Tensor all_to_all(const at::Tensor& stacked, const LocalMesh& mesh, int mesh
   return copy(stacked, stacked.sym_sizes(), [&](const at::Tensor& dense) {
     return send(op, mesh, mesh_dim, dense.view({ranks, -1}), ones, ones);
   });
+}
+
+// A rank may have nothing to send or to get. In a trace it sends itself an element of `empty`,
+// the one op that is never merged with its like. So the compiler can neither drop the collective
+// nor take it for another one.
+at::Tensor exchange(const at::Tensor& rows, const Shape& sent, const Shape& received,
+                    const LocalMesh& mesh, int mesh_dim) {
+  static const c10::OperatorHandle op = functional("all_to_all_single");
+  Shape shape = to_shape(rows.sym_sizes());
+  const at::ScalarType type = rows.scalar_type();
+  Size row = is_native(type) ? 1 : rows.element_size();
+  for (size_t dim = 1; dim < shape.size(); ++dim) {
+    row = row * shape[dim];
+  }
+  shape[0] = std::accumulate(received.begin(), received.end(), Size(0));
+  if (row == 0) {
+    return rows.new_empty_symint(to_symints(shape));
+  }
+  at::Tensor flat = rows.resolve_conj().resolve_neg().contiguous().view(-1);
+  if (is_empty(flat)) {
+    flat = flat.new_empty({0}, is_native(type) ? type : at::kByte);
+  } else if (!is_native(type)) {
+    flat = type == at::kBool ? flat.to(at::kByte) : flat.unsqueeze(-1).view(at::kByte).view(-1);
+  }
+  const int64_t own = mesh.coordinate[mesh_dim];
+  // The counts in elements, and where this rank's own begin.
+  const auto count = [&](const Shape& counts) {
+    std::pair<std::vector<c10::SymInt>, c10::SymInt> found{{}, 0};
+    for (int64_t rank = 0; rank < std::ssize(counts); ++rank) {
+      found.first.push_back(to_symint(counts[rank] * row + (mesh.witness && rank == own ? 1 : 0)));
+      found.second += rank < own ? found.first.back() : 0;
+    }
+    return found;
+  };
+  const auto [outgoing, out_at] = count(sent);
+  const auto [incoming, in_at] = count(received);
+  if (mesh.witness) {
+    const at::Tensor unique = after_witness(at::empty({1}, flat.options()), mesh);
+    flat = at::cat({flat.slice_symint(0, 0, out_at), unique, flat.slice_symint(0, out_at)});
+  }
+  flat = send(op, mesh, mesh_dim, flat, incoming, outgoing);
+  if (mesh.witness) {
+    show_witness(flat, mesh);
+    flat = at::cat({flat.slice_symint(0, 0, in_at), flat.slice_symint(0, in_at + 1)});
+  }
+  if (!is_native(type)) {
+    flat = type == at::kBool || is_empty(flat) ? flat.to(type) : flat.view(type);
+  }
+  return flat.view_symint(to_symints(shape));
 }
 
 at::Tensor all_reduce(const at::Tensor& tensor, Pending op, const LocalMesh& mesh, int mesh_dim) {

@@ -126,7 +126,8 @@ void Frame::check_writes(const std::vector<at::Tensor>& written) {
     }
     throw ContractError(concat(
         "wrote to ", tensor.label(), ", which ",
-        moves ? "it got as a moved copy" : "ranks with other shards of the work hold too",
+        moves || substitutes_.contains(i) ? "it got as a moved copy"
+                                          : "ranks with other shards of the work hold too",
         ". Say so: wrap(..., mutates=[", mutates, "'", tensor.parameter, "']), or add '; scratch ",
         tensor.name, "' to the rule if nobody reads it afterwards."));
   };

@@ -12,10 +12,10 @@
 namespace dtensor_rules {
 namespace {
 
-// Only a function's graph can differ among ranks in what it uses.
+// Ranks' graphs differ in what they use if the kernel is a function, or if they exchange rows.
 std::vector<std::shared_ptr<const Site>> share(std::vector<Site> sites, const Program& program,
                                                bool traced) {
-  const bool witnessed = traced && program.divided() && !program.plan().call().is_op;
+  const bool witnessed = traced && program.divided();
   const auto witness = witnessed ? std::make_shared<at::Tensor>() : nullptr;
   std::vector<std::shared_ptr<const Site>> shared;
   for (Site& site : sites) {
@@ -23,6 +23,7 @@ std::vector<std::shared_ptr<const Site>> share(std::vector<Site> sites, const Pr
       site.mesh = std::make_shared<LocalMesh>(*site.mesh);
       site.mesh->witness = witness;
       site.mesh->witnesses_gradients = program.tells_ranks_apart();
+      site.mesh->witnesses_all = !program.plan().call().is_op || program.exchanges();
     }
     shared.push_back(std::make_shared<Site>(std::move(site)));
   }
@@ -166,6 +167,10 @@ const CallKernel* Frame::run_to_kernel(Arguments& arguments) {
   if (running_ != nullptr) {
     check_kernel(arguments);
     running_ = nullptr;
+    for (const auto& [operand, substitute] : substitutes_) {
+      shards_[operand] = substitute.shard;
+    }
+    substitutes_.clear();
   }
   const std::vector<CallStep>& steps = program().steps();
   while (running_ == nullptr && next_step_ < steps.size()) {
@@ -176,6 +181,68 @@ const CallKernel* Frame::run_to_kernel(Arguments& arguments) {
 
 void Frame::run(const SetInt& step, Arguments& arguments) {
   arguments.set(step);
+}
+
+// An index that no rank has, such as one that marks padding, stays what it is.
+void Frame::run(const Rebase& step, Arguments& /*arguments*/) {
+  const at::Tensor& given = *shards_[step.operand];
+  if (!c10::isIntegralType(given.scalar_type(), /*includeBool=*/false)) {
+    throw ShardingError(concat(step.label, " holds positions along ", step.share.name,
+                               " by the rule, but no integers. Pass a tensor of those."));
+  }
+  const at::Scalar length(to_symint(step.share.length));
+  const at::Tensor whole = given.to(at::kLong);
+  at::Tensor local = whole.sub(at::Scalar(to_symint(step.share.offset)));
+  if (step.clamps) {
+    local = local.clamp(0, length);
+  } else {
+    const int64_t other = step.otherwise.value_or(example(to_symint(step.share.length)));
+    const int bits = 8 * static_cast<int>(given.element_size()) - (given.is_signed() ? 1 : 0);
+    if ((other < 0 && !given.is_signed()) ||
+        (bits < 63 && (other < 0 ? ~other : other) >> bits != 0)) {
+      throw ShardingError(
+          concat(step.label, " cannot hold ", other,
+                 ", which stands for the indices of other ranks. Pass it as int64."));
+    }
+    const at::Scalar size(to_symint(step.share.size));
+    const at::Tensor valid =
+        whole.ge(0).logical_and(step.otherwise ? whole.lt(size) : whole.le(size));
+    const at::Tensor foreign = local.lt(0).logical_or(local.ge(length));
+    local =
+        local.masked_fill(foreign, step.otherwise ? at::Scalar(other) : length).where(valid, whole);
+  }
+  rebased_.emplace_back(step.operand, local.to(given.scalar_type()));
+}
+
+void Frame::run(const CarryStep& step, Arguments& arguments) {
+  const Carried& carried = *step.carried;
+  if (!carrier_) {
+    std::vector<at::Tensor> shards;
+    for (const at::Tensor* shard : shards_) {
+      shards.push_back(shard == nullptr ? at::Tensor() : *shard);
+    }
+    carrier_ = std::make_unique<Carrier>(carried, std::move(shards), program().rank());
+    if (!carried.flag.empty()) {
+      arguments.set_flag(carried.flag);
+    }
+  }
+  Peers peers(executable_->site->mesh, !is_op(), links_);
+  carrier_->run(step.stage, peers);
+  links_ = peers.take_links();
+  for (size_t i = 0; i < carried.states.size(); ++i) {
+    if (!carried.states[i].operand) {
+      arguments.set_tensor(carried.states[i].name, carrier_->states[i]);
+    }
+  }
+}
+
+void Frame::substitute(size_t operand, const at::Tensor& tensor) {
+  if (tensor.defined()) {
+    Substitute& made =
+        substitutes_.try_emplace(operand, Substitute{shards_[operand], {}}).first->second;
+    made.tensor = is_op() ? tensor : with_versions(tensor);
+    shards_[operand] = &made.tensor;
+  }
 }
 
 // The draw moves the caller's generator on, and checkpointing restores that before it recomputes.
@@ -193,13 +260,12 @@ void Frame::run(const Reseed& step, Arguments& arguments) {
   }
   seed_ = seed_.add(step.stream);
   if (!executable_->traced) {
-    seeded_.emplace(seed_.item<int64_t>(), device(), generators);
+    seed_value_ = seed_.item<int64_t>();
   }
 }
 
 void Frame::run(const CallKernel& step, Arguments& arguments) {
   if (skips_kernel()) {
-    seeded_.reset();
     before_.resize(shards_.size());
     for (size_t i = 0; i < shards_.size() && executable_->records; ++i) {
       before_[i].history = shards_[i] == nullptr ? nullptr : shards_[i]->grad_fn().get();
@@ -207,6 +273,15 @@ void Frame::run(const CallKernel& step, Arguments& arguments) {
     return;
   }
   running_ = &step;
+  for (size_t i = 0; carrier_ && i < shards_.size(); ++i) {
+    substitute(i, carrier_->operands[i]);
+  }
+  for (const auto& [operand, tensor] : rebased_) {
+    substitute(operand, tensor);
+  }
+  if (seed_value_) {
+    seeded_.emplace(*seed_value_, device(), arguments.generators());
+  }
   if (step.collective_dims != 0) {
     peers_ = std::make_shared<Peers>(executable_->site->mesh, !is_op(), links_);
   }

@@ -1,6 +1,7 @@
 // The interpreter: one call of a program, for an op or a function, eager or traced.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -10,6 +11,7 @@
 
 #include "program/program.h"
 #include "runtime/captures.h"
+#include "runtime/carry.h"
 #include "runtime/peers.h"
 #include "runtime/random.h"
 #include "runtime/watch.h"
@@ -62,19 +64,13 @@ class Executable {
 class Arguments {
  public:
   virtual void set(const SetInt& step) = 0;
+  // These go by the rule's names. An undefined tensor stands for None.
+  virtual void set_tensor(const std::string& name, const at::Tensor& tensor) = 0;
+  virtual void set_flag(const std::string& name) = 0;
   [[nodiscard]] virtual const std::vector<at::Generator>& generators() const = 0;
 
  protected:
   ~Arguments() = default;
-};
-
-// A tensor that the kernel returned.
-struct Result {
-  static constexpr int kUnlisted = -1;
-
-  at::Tensor tensor;
-  int index = kUnlisted;  // among the rule's results
-  int element = kNotInList;
 };
 
 // The caller calls the kernel, so that Dynamo can trace it in between:
@@ -82,6 +78,8 @@ struct Result {
 //   Frame frame(executable, operands, flags);
 //   while (frame.run_to_kernel(arguments)) results = kernel(frame.shard(0), ...);
 //   frame.finish(results);
+//
+// Where a state is carried, the caller also passes the results of each call to `take_results`.
 //
 // Errors are ShardingErrors, and the caller puts the op's name in front.
 class Frame {
@@ -91,6 +89,8 @@ class Frame {
 
   // Runs steps up to the next kernel call. Null if there is none left.
   const CallKernel* run_to_kernel(Arguments& arguments);
+  [[nodiscard]] bool wants_results() const { return carrier_ && running_ != nullptr; }
+  void take_results(std::vector<Result> results) { carrier_->results = std::move(results); }
   // Writes back, and replaces each result by what the caller gets.
   void finish(std::span<Result> results);
 
@@ -127,8 +127,11 @@ class Frame {
   [[nodiscard]] at::Tensor blank_for(const Result& result) const;
 
   void run(const SetInt& step, Arguments& arguments);
+  void run(const Rebase& step, Arguments& arguments);
+  void run(const CarryStep& step, Arguments& arguments);
   void run(const Reseed& step, Arguments& arguments);
   void run(const CallKernel& step, Arguments& arguments);
+  void substitute(size_t operand, const at::Tensor& tensor);
 
   // The contract of a kernel: contract.cpp.
   void refuse_overlap(size_t written) const;
@@ -161,6 +164,14 @@ class Frame {
     at::Tensor ones;
   };
   std::vector<StandIn> stand_ins_;
+  // What the running kernel has in place of an operand's shard.
+  struct Substitute {
+    const at::Tensor* shard = nullptr;
+    at::Tensor tensor;
+  };
+  std::map<size_t, Substitute> substitutes_;
+  std::vector<std::pair<size_t, at::Tensor>> rebased_;
+  std::unique_ptr<Carrier> carrier_;
   c10::SmallVector<Before, 4> before_;
   torch::autograd::Edge entry_;
   Links links_;
@@ -171,6 +182,7 @@ class Frame {
 
   std::shared_ptr<Peers> peers_;
   at::Tensor seed_;
+  std::optional<int64_t> seed_value_;
   std::optional<SeededScope> seeded_;
   uint64_t mark_ = 0;
   bool audited_ = false;

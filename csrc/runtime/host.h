@@ -26,6 +26,7 @@ struct LocalMesh : Rank {
   // Set only in the copy that one traced call has: see collectives::after_witness.
   std::shared_ptr<at::Tensor> witness = nullptr;
   bool witnesses_gradients = false;  // the call's function may be idle on some ranks
+  bool witnesses_all = false;        // otherwise the witness is shown only exchanges
 };
 
 // How a DTensor lies on its mesh. The caches know it by its number.
@@ -44,6 +45,15 @@ struct Sharded {
   const at::Tensor& tensor;
   const at::Tensor& local;                     // with its data in place
   std::shared_ptr<Distribution> distribution;  // null for a plain tensor
+};
+
+// A tensor that the kernel returned.
+struct Result {
+  static constexpr int kUnlisted = -1;
+
+  at::Tensor tensor;
+  int index = kUnlisted;  // among the rule's results
+  int element = kNotInList;
 };
 
 // The interpreter runs under the host's lock, which therefore guards its caches too.

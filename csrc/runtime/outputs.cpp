@@ -77,6 +77,14 @@ void note_write(const at::Tensor& tensor) {
 }  // namespace
 
 void Frame::finish(std::span<Result> results) {
+  for (size_t i = 0; carrier_ && i < results.size(); ++i) {
+    const auto is_it = [&](const Result& other) {
+      return other.index == results[i].index && other.element == results[i].element;
+    };
+    if (results[i].index != Result::kUnlisted) {
+      results[i].tensor = std::ranges::find_if(carrier_->results, is_it)->tensor;
+    }
+  }
   check_captured(results);
   if (program().leaves_ranks_idle()) {
     drop_idle_work(results);
@@ -117,7 +125,8 @@ void Frame::finish(std::span<Result> results) {
     }
     results[i].tensor = std::move(wrapped);
   }
-  if (const auto& witness = executable_->site->mesh->witness) {
+  // A checkpointed graph repeats only what its backward pass uses, and no rank uses every exchange.
+  if (const auto& witness = executable_->site->mesh->witness; witness && !program().exchanges()) {
     witness->reset();
   }
 }

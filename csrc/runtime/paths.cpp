@@ -11,6 +11,7 @@
 
 #include "runtime/chunks.h"
 #include "runtime/collectives.h"
+#include "runtime/halos.h"
 #include "runtime/symbols.h"
 
 namespace dtensor_rules {
@@ -31,6 +32,9 @@ at::Tensor to_partial(const at::Tensor& local, Pending op, int64_t rank) {
 
 at::Tensor run_move(at::Tensor local, const Move& move, const LocalMesh& mesh) {
   using Kind = Move::Kind;
+  if (move.route) {
+    return move_halo(local, move, mesh);
+  }
   const int64_t ranks = mesh.mesh[move.mesh_dim];
   const int64_t rank = mesh.coordinate[move.mesh_dim];
   switch (move.kind) {

@@ -115,6 +115,19 @@ at::Tensor Peers::all_gather(const at::Tensor& tensor, int mesh_dim) {
   });
 }
 
+at::Tensor Peers::exchange(const at::Tensor& rows, const Shape& sent, const Shape& received,
+                           int mesh_dim) {
+  at::Tensor result = untracked(rows, [&](const at::Tensor& plain) {
+    return collectives::exchange(plain, sent, received, *mesh_, mesh_dim);
+  });
+  if (!records(rows, mesh_dim)) {
+    return result;
+  }
+  return record(rows, result, [sent, received, mesh_dim](Peers& peers, const at::Tensor& gradient) {
+    return peers.exchange(gradient, /*sent=*/received, /*received=*/sent, mesh_dim);
+  });
+}
+
 at::Tensor Peers::reduce_scatter(const at::Tensor& stacked, int mesh_dim) {
   at::Tensor result = untracked(stacked, [&](const at::Tensor& plain) {
     return collectives::reduce_scatter(plain, Pending::kSum, *mesh_, mesh_dim);

@@ -8,8 +8,9 @@
 
 namespace dtensor_rules {
 
-// The collectives that a collective function gets through `shard`. Each rank's gradient of a value
-// that all ranks share is one term of a sum, so the backward of each is its adjoint.
+// The collectives of a carry, and those that a collective function gets through `shard`. Each
+// rank's gradient of a value that all ranks share is one term of a sum, so the backward of each is
+// its adjoint.
 class Peers {
  public:
   // Below autograd, nothing is `differentiable`.
@@ -23,6 +24,9 @@ class Peers {
   // The tensors of all ranks, along a new first dim.
   at::Tensor all_gather(const at::Tensor& tensor, int mesh_dim);
   at::Tensor reduce_scatter(const at::Tensor& stacked, int mesh_dim);
+  // As collectives::exchange.
+  at::Tensor exchange(const at::Tensor& rows, const Shape& sent, const Shape& received,
+                      int mesh_dim);
 
   // The end of the chain. A Function's context may keep this object, which must not keep its node.
   Links take_links() { return std::exchange(links_, {}); }

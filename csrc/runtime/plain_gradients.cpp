@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "runtime/boundary.h"
@@ -77,16 +78,16 @@ void add_hook(const at::Tensor& tensor, const std::string& op, const std::string
   }
 }
 
-// Whether some argument is a DTensor, and another a plain tensor that needs a gradient.
-bool needs_hooks(c10::ArrayRef<c10::IValue> arguments) {
+// Whether some argument is a DTensor, and one needs a gradient: a plain one, or any.
+bool needs_gradient(c10::ArrayRef<c10::IValue> arguments, bool plain) {
   c10::SmallVector<at::Tensor, 8> subclasses;
   bool trainable = false;
   for (const c10::IValue& argument : arguments) {
     for (const c10::IValue& item :
          argument.isList() ? argument.toListRef() : c10::ArrayRef(argument)) {
       if (item.isTensor() && item.toTensor().defined()) {
-        trainable =
-            trainable || (item.toTensor().requires_grad() && !host->is_dtensor(item.toTensor()));
+        trainable = trainable || (item.toTensor().requires_grad() &&
+                                  !(plain && host->is_dtensor(item.toTensor())));
         subclasses.push_back(item.toTensor());
       }
     }
@@ -121,7 +122,7 @@ void before_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const std::vector<c10::Argument>& parameters = op.schema().arguments();
   const size_t first = stack->size() - parameters.size();
   if ((c10::GradMode::is_enabled() || runs_function_forward()) &&
-      needs_hooks(torch::jit::last(*stack, parameters.size()))) {
+      needs_gradient(torch::jit::last(*stack, parameters.size()), /*plain=*/true)) {
     for (size_t i = 0; i < parameters.size(); ++i) {
       if (parameters[i].alias_info() == nullptr) {
         (*stack)[first + i] =
@@ -134,16 +135,48 @@ void before_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
 }
 
+class Hook final : public c10::OperatorKernel {
+ public:
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) const {
+    const std::shared_ptr<const Diversion> current = get();
+    if (!current || !c10::GradMode::is_enabled() ||
+        !needs_gradient(torch::jit::last(*stack, op.schema().arguments().size()),
+                        /*plain=*/false) ||
+        !(*current)(op, stack)) {
+      before_autograd(op, keys, stack);
+    }
+  }
+
+  void set(std::shared_ptr<const Diversion> divert) {
+    const std::scoped_lock lock(mutex_);
+    divert_.swap(divert);
+  }
+
+ private:
+  [[nodiscard]] std::shared_ptr<const Diversion> get() const {
+    const std::scoped_lock lock(mutex_);
+    return divert_;
+  }
+
+  mutable std::mutex mutex_;  // ops run without the host's lock
+  std::shared_ptr<const Diversion> divert_;
+};
+
 }  // namespace
 
 // The kernel is boxed and stays for good, so it also serves an op that is defined anew.
-void keep_gradients_plain(const std::string& op) {
+void keep_gradients_plain(const std::string& op, Diversion divert) {
+  static auto* const hooks = new std::map<std::string, Hook*>();
   static auto* const libraries = new std::map<std::string, torch::Library>();
   const auto [found, added] = libraries->try_emplace(
       op, torch::Library::IMPL, op.substr(0, op.find("::")), kKey, __FILE__, __LINE__);
   if (added) {
-    found->second.impl(op.c_str(), torch::CppFunction::makeFromBoxedFunction<&before_autograd>());
+    auto hook = std::make_unique<Hook>();
+    (*hooks)[op] = hook.get();
+    found->second.impl(op.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(hook)));
   }
+  hooks->at(op)->set(divert ? std::make_shared<const Diversion>(std::move(divert)) : nullptr);
 }
 
 }  // namespace dtensor_rules

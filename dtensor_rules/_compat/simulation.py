@@ -89,6 +89,26 @@ def _reduce(tensors: Sequence[torch.Tensor], op: str) -> torch.Tensor:
     return total / len(tensors) if op.lower() == "avg" else total.clone()
 
 
+def _exchange(
+    tensor: torch.Tensor,
+    received: Sequence[int],
+    sent: Sequence[int],
+    mesh_dim: int,
+    mesh: SimulatedMesh,
+    gather: Gather,
+) -> torch.Tensor:
+    """The ranks must agree on how many rows each one sends to each other."""
+    call, own = (
+        f"all_to_all_single({tuple(tensor.shape[1:])}, {tensor.dtype})",
+        mesh.coordinate[mesh_dim],
+    )
+    counts = [row.tolist() for row in gather(mesh_dim, torch.tensor(sent, device="cpu"), call)]
+    tensors = gather(mesh_dim, tensor, call)
+    if (offered := [row[own] for row in counts]) != list(received):
+        raise RuntimeError(f"all_to_all expects {list(received)} rows, but is sent {offered}")
+    return torch.cat([rows.split(row)[own] for rows, row in zip(tensors, counts, strict=True)])
+
+
 def communicate(
     op: OpOverload, args: Sequence[Any], mesh: SimulatedMesh, gather: Gather
 ) -> torch.Tensor:
@@ -98,6 +118,8 @@ def communicate(
     if group not in mesh.group_names or not (name in known or _is_all_to_all(op)):
         raise CannotSimulate(f"simulated ranks cannot run {op.name()}")
     mesh_dim = mesh.group_names.index(group)
+    if name == "all_to_all_single":
+        return _exchange(tensor, *options, mesh_dim, mesh, gather)
     call = f"{name}({', '.join(map(str, (tuple(tensor.shape), tensor.dtype, *options)))})"
     tensors = gather(mesh_dim, tensor, call)
 
@@ -110,8 +132,6 @@ def communicate(
         return torch.cat([torch.atleast_1d(part) for part in tensors])
     if name == "reduce_scatter_tensor":
         return _reduce(list(map(mine, tensors)), options[0])
-    if name == "all_to_all_single":
-        return torch.cat(list(map(mine, tensors)))
     return mine(torch.cat(list(tensors), options[0]), options[1]).contiguous()
 
 

@@ -23,7 +23,20 @@ from dtensor_rules.sharding._planned import PlannedCall
 from dtensor_rules.sharding._shard import ShardContext
 
 
-def _try_out(kernel: Kernel, facts: Sequence[Any], seeded: bool) -> None:
+def _ends(planned: PlannedCall, sources: Sequence[int]) -> dict[int, int]:
+    """For the kernel's tensors that hold bounds, the length that these divide."""
+    return {
+        source: symbols.example(share.length) or 0
+        for mention in planned.rule.positions
+        if mention.clause == "bounds"
+        for share in planned.plan.shares(planned.mesh.coordinate, of=mention.of)
+        if share.name == mention.factor
+        for operand, source in zip(planned.operands, sources, strict=True)
+        if operand.name == planned.rule.parameters[mention.name].name
+    }
+
+
+def _try_out(kernel: Kernel, facts: Sequence[Any], seeded: bool, ends: dict[int, int]) -> None:
     generator = torch.Generator().manual_seed(0)
     tensors = []
     for shape, dtype, device, needs_grad in facts:
@@ -31,6 +44,8 @@ def _try_out(kernel: Kernel, facts: Sequence[Any], seeded: bool) -> None:
         values = torch.rand(shape, generator=generator, device="cpu") + 0.5
         values = values if dtype.is_floating_point or dtype.is_complex else values * 0
         tensors.append(values.to(device, dtype).requires_grad_(needs_grad).clone())
+    for i, length in ends.items():
+        torch.atleast_1d(tensors[i])[..., -1:] = length
     histories = [tensor.grad_fn for tensor in tensors]
     writes = Writes(tensors, kernel.compares)
     kernel.keep_form(kernel.run(tensors, torch.tensor(0, device="cpu") if seeded else None))
@@ -51,7 +66,7 @@ def _sizes(kernel: Kernel, planned: PlannedCall, shards: Sequence[torch.Tensor])
         if index != UNLISTED:
             mesh = planned.mesh_of(element)
             place = planned.plan.result(index, element, None, mesh.coordinate)
-            local = _C.local_shape(place.shape, place.layout, mesh.shape, mesh.coordinate)
+            local = place.kernel_shape(mesh.shape, mesh.coordinate)
             shape = local if len(local) == value.ndim else shape
         for size, tried in zip(shape, value.shape, strict=True):
             if symbols.example(size) != tried:  # a `_` is part of it
@@ -64,15 +79,18 @@ def _sizes(kernel: Kernel, planned: PlannedCall, shards: Sequence[torch.Tensor])
 
 
 def _note_writes(
-    kernel: Kernel, callee: Callee, planned: PlannedCall, given: Sequence[torch.Tensor]
+    kernel: Kernel,
+    callee: Callee,
+    planned: PlannedCall,
+    given: Sequence[torch.Tensor],
+    sources: Sequence[int],
 ) -> None:
     rule, facts = planned.rule, callee.facts
     exempt = rule.named("const") | rule.named("scratch")
     # A function with no result writes somewhere, and a trial may not show where.
     writable = set() if rule.combines or facts.declares_writes else set(planned.program.writable)
     written, unwatched = set(), set()
-    for i, (operand, source) in enumerate(zip(planned.operands, kernel.sources, strict=True)):
-        kernel.labels.setdefault(source, operand.name)
+    for i, (operand, source) in enumerate(zip(planned.operands, sources, strict=True)):
         if operand.name in exempt:
             unwatched.add(source)
         elif operand.name in facts.mutated or (
@@ -104,10 +122,25 @@ def execute(
             )
         assert callee.collective is not None
         shares = symbols.pinned(planned.shares())
-        context = ShardContext(callee.name, shares, _C.Peers(planned.mesh))
+        context = ShardContext(callee.name, shares, _C.Peers(planned.mesh), planned.mesh)
         function = functools.partial(callee.collective, context)
     invocation = callee.calls.start(planned.prepared, tuple(args), dict(kwargs))
-    invocation.run_to_kernel()
+    wholes, results = planned.tensors(args, kwargs), None
+    while invocation.run_to_kernel(results):
+        results = _call(callee, planned, invocation, wholes, (token, shares), function, fake)
+    return invocation.finish(results)
+
+
+def _call(
+    callee: Callee,
+    planned: PlannedCall,
+    invocation: _C.Invocation,
+    wholes: Sequence[torch.Tensor],
+    identity: object,
+    function: Callable[..., Any],
+    fake: Callable[..., Any] | None,
+) -> Any:
+    """One call of the kernel, as an op. `identity` tells `function` from any other."""
     arguments = invocation.arguments()
     positions, _, found = zip(*_operands.find(*arguments, torch.Tensor), strict=True)
     numbers: dict[int, int] = {}
@@ -115,8 +148,12 @@ def execute(
     shards = list({id(tensor): tensor for tensor in found}.values())
     constants = symbols.pinned(_operands.replace(positions, [None] * len(found), *arguments))
     local_args, local_kwargs = constants
-    for whole, shard in zip(planned.tensors(args, kwargs), found, strict=True):
-        symbols.pin_alike(whole.shape, shard.shape)
+    # A carry may pass a state that the caller did not.
+    places = {(callee.signature.name_of(key), index): i for i, (key, index) in enumerate(positions)}
+    operands = [places[operand.name, operand.index] for operand in planned.operands]
+    for whole, i in zip(wholes, operands, strict=True):
+        symbols.pin_alike(whole.shape, found[i].shape[found[i].ndim - whole.ndim :])
+    own_sources = [sources[i] for i in operands]
     device = shards[0].device.type
     enabled = torch.is_autocast_enabled(device)
     autocast = (device, torch.get_autocast_dtype(device)) if enabled else None
@@ -127,16 +164,17 @@ def execute(
     )
     kernel.wanted = [i for i, shard in enumerate(shards) if records and shard.requires_grad]
     kernel.compares = not callee.facts.declares_writes
-    _note_writes(kernel, callee, planned, planned.tensors(args, kwargs))
+    kernel.labels = {sources[i]: name for (name, _), i in reversed(places.items())}
+    _note_writes(kernel, callee, planned, wholes, own_sources)
     facts = [
         (tuple(map(symbols.example, s.shape)), s.dtype, s.device, records and s.requires_grad)
         for s in shards
     ]
     writes = kernel.written, kernel.unwatched, sorted(kernel.without_history)
-    key = repr((token, constants, sources, autocast, records, facts, writes, shares))
+    key = repr((identity, constants, positions, sources, autocast, records, facts, writes))
     if fake is None and key not in kernels:
         with tracing.outside_the_trace():
-            _try_out(kernel, facts, planned.program.reseeds)
+            _try_out(kernel, facts, planned.program.reseeds, _ends(planned, own_sources))
     kernel = kernels[key] = kernels.get(key, kernel) if fake is None else kernel
 
     sizes = _sizes(kernel, planned, shards) if fake is None else []
@@ -150,5 +188,4 @@ def execute(
     for i, new in zip(kernel.written, outputs, strict=True):
         with torch.set_grad_enabled(records and i not in kernel.without_history | kernel.buffers):
             shards[i].copy_(new)
-    invocation.run_to_kernel()
-    return invocation.finish(results)
+    return results

@@ -134,7 +134,7 @@ class Callee:
     def bind_collective(self, planned: PlannedCall, peers: _C.Peers) -> Callable[..., Any]:
         """What runs in place of the kernel."""
         assert self.collective is not None
-        shard = ShardContext(self.name, planned.shares(), peers)
+        shard = ShardContext(self.name, planned.shares(), peers, planned.mesh)
         if planned.traced:
             return functools.partial(collectives.call_traced, self.name, self.collective, shard)
         return functools.partial(_run_collective, self.collective, shard)

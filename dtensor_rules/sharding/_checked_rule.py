@@ -17,6 +17,9 @@ from dtensor_rules.sharding._signature import Parameter, Signature
 
 UNLISTED = -1  # in the place of an index among the rule's results
 _SYMBOL = re.compile(r"\b[su][0-9]+\b")
+_FACTOR_ROLES = (_C.Role.factor, _C.Role.settled_factor)
+# Their backward pass would need the transposed clause, so an op's autograd runs on the shards.
+_POSITIONAL_CLAUSES = ("halo", "carry", "bounds", "index")
 _RESULT_KINDS = {"tensors": _C.ResultKind.list}
 
 
@@ -60,6 +63,13 @@ class CheckedRule:
             self.parameters[it.name] for it in self._mentions if it.role == _C.Role.operand
         ]
         self.zipped = self.has("zip")
+        self.is_positional = any(map(self.has, _POSITIONAL_CLAUSES))
+        # The tensors that hold positions along a factor.
+        self.positions = [it for it in self._mentions if it.clause in ("bounds", "index")]
+        # A carry passes its states and its flag, even if the caller leaves them out.
+        self.carried = [
+            it.name for it in self._mentions if it.clause == "carry" and it.role != _C.Role.factor
+        ]
 
         self.combines = [combine for combine, *_ in patterns[1]]
         self.result_kinds = [_C.ResultKind.unknown] * len(self.combines)
@@ -76,7 +86,7 @@ class CheckedRule:
     def named(self, clause: str) -> set[str]:
         """The factors that a clause names, or the arguments as the signature names them."""
         return {
-            mention.name if mention.role == _C.Role.factor else self.parameters[mention.name].name
+            mention.name if mention.role in _FACTOR_ROLES else self.parameters[mention.name].name
             for mention in self._mentions
             if mention.clause == clause
         }
@@ -116,7 +126,13 @@ class CheckedRule:
     def _take_mention(self, mention: _C.Mention) -> None:
         if mention.role in (_C.Role.operand, _C.Role.tensor):
             self._take_tensor(mention.name, mention.at)
-        elif mention.role != _C.Role.factor:
+        elif mention.role == _C.Role.flag:
+            parameter = self._take(mention.name, mention.at)
+            if parameter.kind != "unknown" and parameter.type_text != "bool":
+                problem = f"{mention.name} is of type {parameter.type_text}, not a bool"
+                self._fail(mention.at, problem, "Name the flag that asks for the last state.")
+            self.integers.append(IntArgument(mention.name, parameter))
+        elif mention.role not in _FACTOR_ROLES:
             element, keyed = mention.element, mention.role == _C.Role.size
             parameter = self._take_int(mention.name, mention.at, mention.clause, element)
             self.integers.append(
@@ -136,6 +152,9 @@ class CheckedRule:
                 f"the op returns {_results(len(returns))}, but the rule has {len(starts)}",
                 "Write one [...] after the arrow for each result; a list of tensors is one result.",
             )
+        if self._clauses.get("carry", "").endswith(" else nothing"):
+            at = next(it.at for it in self._mentions if it.role == _C.Role.flag)
+            self._fail(at, "an op always returns all its results", "Remove `else nothing`.")
         self.result_kinds = [
             _RESULT_KINDS.get(returns[i].kind, _C.ResultKind.tensor) for i in listed
         ]

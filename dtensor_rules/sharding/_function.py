@@ -56,7 +56,8 @@ class FunctionCallee(Callee):
             wholes = tuple(
                 _outside.guess(planned, index, planned.rule.zipped and not combine)
                 for index, combine in enumerate(planned.rule.combines)
+                if combine != "last" or not planned.plan.omits_states
             )
             wholes = wholes[0] if len(wholes) == 1 else wholes or None
         visit = functools.partial(_outside.result, planned, tensors)
-        return planned.prepared.map_results(wholes, visit)
+        return planned.prepared.map_results(wholes, visit, as_called=True)

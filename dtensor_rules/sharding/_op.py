@@ -12,6 +12,7 @@ from dtensor_rules._errors import RuleError
 from dtensor_rules.sharding import _operands, _outside, _signature
 from dtensor_rules.sharding._callee import Callee, Collective
 from dtensor_rules.sharding._checked_rule import UNLISTED
+from dtensor_rules.sharding._function import FunctionCallee
 from dtensor_rules.sharding._operands import Args, KernelFacts, Kwargs
 from dtensor_rules.sharding._planned import PlannedCall
 from dtensor_rules.sharding._rule import Rule, RuleLike, parsed
@@ -29,6 +30,32 @@ def require_random_clause(op: OpOverload, signature: Signature, rule: RuleLike |
         )
 
 
+def _execute_traced(callee: Callee, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
+    program = planned.program
+    # The key of the cache has the rules that Dynamo met, but nothing of these functions.
+    late_rule = callable(callee.source.given) and simulation.in_backward()
+    if program.runs_collective or program.reseeds or late_rule:
+        tracing.keep_trace_out_of_cache()
+    if program.reseeds:
+        # Importing it defines ops, which no other call needs.
+        from dtensor_rules.sharding import _as_op
+
+        return _as_op.execute(callee, planned, args, kwargs, callee.name, callee.kernel)
+    return Callee.execute(callee, planned, args, kwargs)
+
+
+class OpOnShards(FunctionCallee):
+    """An op under its rule, but above autograd, so that its backward pass sees only shards."""
+
+    def __init__(self, callee: "OpCallee") -> None:
+        signature, rule = callee.signature, callee.source.given
+        super().__init__(callee.op, signature, rule, callee.collective, (), callee.op)
+
+    def execute(self, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
+        run = _execute_traced if planned.traced else Callee.execute
+        return run(self, planned, args, kwargs)
+
+
 class OpCallee(Callee):
     def __init__(self, op: OpOverload, rule: RuleLike, collective: Collective | None) -> None:
         signature = _signature.of_op(op)
@@ -38,19 +65,8 @@ class OpCallee(Callee):
         self.op = op
 
     def execute(self, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
-        if not planned.traced:
-            return super().execute(planned, args, kwargs)
-        program = planned.program
-        # The key of the cache has the rules that Dynamo met, but nothing of these functions.
-        late_rule = callable(self.source.given) and simulation.in_backward()
-        if program.runs_collective or program.reseeds or late_rule:
-            tracing.keep_trace_out_of_cache()
-        if program.reseeds:
-            # Importing it defines ops, which no other call needs.
-            from dtensor_rules.sharding import _as_op
-
-            return _as_op.execute(self, planned, args, kwargs, self.name, self.op)
-        return super().execute(planned, args, kwargs)
+        run = _execute_traced if planned.traced else Callee.execute
+        return run(self, planned, args, kwargs)
 
     def execute_outside(self, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
         tensors = planned.tensors(args, kwargs)

@@ -133,6 +133,19 @@ def _integers(rule: CheckedRule, args: Args, kwargs: Kwargs) -> dict[str, int]:
     return integers
 
 
+def _require_tensors(rule: CheckedRule, args: Args, kwargs: Kwargs) -> None:
+    """Positions in any other form would stay global."""
+    for mention in rule.positions:
+        value = Signature.value(rule.parameters[mention.name], args, kwargs)
+        items = value if isinstance(value, list | tuple) else (value,)
+        if not all(isinstance(item, torch.Tensor | None) for item in items):
+            raise ShardingError(
+                f"{rule.parameters[mention.name].name} is a {type(value).__name__}, but the rule "
+                f"says {mention.name} = {mention.clause}({mention.factor}). "
+                "Pass a tensor of integers, and convert it inside the function."
+            )
+
+
 def make_plan(
     name: str,
     rule: CheckedRule,
@@ -169,6 +182,7 @@ def make_plan(
     }
     meshes = [mesh_shape, *other_mesh_shapes]
     try:
+        _require_tensors(rule, args, kwargs)
         return _C.Plan(
             *(rule.parsed, meshes, tensors, _integers(rule, args, kwargs), given_numbers),
             *(rule.result_kinds, rule.whole_because, kernel.is_op, kernel.declares_writes),

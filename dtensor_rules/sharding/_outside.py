@@ -54,20 +54,22 @@ def result(
     return made
 
 
-def guess(planned: PlannedCall, index: int, is_list: bool) -> torch.Tensor | list[torch.Tensor]:
+def guess(planned: PlannedCall, index: int, is_list: bool) -> Any:
     """Meta tensors for a result of a kernel that cannot be asked.
 
     A rule tells neither dtypes nor the sizes of `_`. They come from the first operand that would
     fit the result.
     """
     plan = planned.plan
+    if planned.rule.combines[index] == "last" and not plan.wants_states:
+        return None
 
     def one(element: int) -> torch.Tensor:
         mesh = planned.mesh_of(element)
         for i, operand in enumerate(planned.operands):
             if planned.rule.zipped and operand.index != element:
                 continue
-            local = _C.local_shape(operand.shape, plan.operand(i), mesh.shape, mesh.coordinate)
+            local = plan.kernel_shape(i, mesh.coordinate)
             try:
                 shape = plan.result(index, element, local, mesh.coordinate).shape
             except ShardingError:

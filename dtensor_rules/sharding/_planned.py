@@ -69,7 +69,8 @@ class PlannedCall:
         self.prepared = _C.Prepared(
             self.plan, self.name, distributions, self.traced, len(args), tuple(kwargs), returns
         )
-        if rule.rewritten or rule.has("collective"):
+        self.adds_arguments = False  # the kernel gets some that the caller left out
+        if rule.rewritten or rule.carried or rule.has("collective"):
             self._rearrange(len(args), list(kwargs))
 
     @property
@@ -157,6 +158,7 @@ class PlannedCall:
         given = count + len(keywords)
         completes = self.program.runs_collective
         rewritten = [step.argument.name for step in self.program.set_ints]
+        rewritten += self.rule.carried if self.program.carries else []
         args: list[Any] = list(map(_Given, range(count)))
         kwargs: dict[str, Any] = {name: _Given(i) for i, name in enumerate(keywords, count)}
         defaults: list[Any] = []
@@ -167,16 +169,17 @@ class PlannedCall:
                 return _Given(given + len(defaults) - 1)
             return value
 
-        integers = {}
+        numbers = {}
         for name in rewritten:
             parameter = self.rule.parameters[name]
             value = numbered(Signature.value(parameter, args, kwargs))
             self.signature.assign(parameter, value, args, kwargs)
-            integers[name] = value.number
+            numbers[name] = value.number
         if completes:
             self.signature.complete(args, kwargs)
         order = [numbered(value).number for value in (*args, *kwargs.values())]
-        self.prepared.rearrange(defaults, order, tuple(kwargs), integers)
+        self.prepared.rearrange(defaults, order, tuple(kwargs), numbers)
+        self.adds_arguments = bool(defaults)
 
     def shares(self) -> list[Share]:
         if self._shares is None:

@@ -1,22 +1,40 @@
 """Which op has which rule."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dtensor_rules import _C
 from dtensor_rules._compat import operators
+from dtensor_rules._compat.tracing import hidden_from_dynamo
 from dtensor_rules._errors import RuleError
 from dtensor_rules._schema import is_op, own_op_or, resolve_op
 from dtensor_rules.sharding import _compile_cache, _strategy
 from dtensor_rules.sharding._callee import Callee, Collective
 from dtensor_rules.sharding._explanation import Explanation
-from dtensor_rules.sharding._op import OpCallee
+from dtensor_rules.sharding._op import OpCallee, OpOnShards
 from dtensor_rules.sharding._operands import Args, Kwargs
 from dtensor_rules.sharding._rule import Rule, RuleFunction, RuleLike
 from dtensor_rules.sharding._wrap import callee_of_wrapped
 
 
 class _Registered(OpCallee):
+    """C++ asks `needs_shards` ahead of autograd, about calls that need gradients."""
+
+    @hidden_from_dynamo
+    def needs_shards(self, args: Args, kwargs: Kwargs) -> bool:
+        return self.source.for_call(args, kwargs).is_positional
+
+    @functools.cached_property
+    def _on_shards(self) -> OpOnShards:
+        return OpOnShards(self)
+
+    @hidden_from_dynamo
+    def run_on_shards(self, args: Args, kwargs: Kwargs) -> Any:
+        if resolve_op(self.name) is not self.op:
+            register(self.name, self.source.given, collective=self.collective)
+        return _callees[self.name]._on_shards(*args, **kwargs)
+
     def run_redefined(self, args: Args, kwargs: Kwargs | None) -> Any:
         """The rule passes on to an op that was defined again, as happens in a notebook."""
         if resolve_op(self.name) is not self.op:
@@ -45,7 +63,8 @@ def register(op: object, rule: RuleLike, *, collective: Collective | None = None
     callee = _Registered(overload, rule, collective)
     entry = callee.calls.entry(callee, callee.kernel, overload)
     operators.set_dtensor_entry(overload, entry)
-    _C.keep_gradients_plain(callee.name)
+    may_need_shards = callable(rule) or callee.needs_shards((), {})
+    _C.hook_op(callee.name, callee if may_need_shards else None)
     _strategy.publish(callee)
     _callees[callee.name] = callee
     _compile_cache.note_rule(callee.name, callee.source.given)

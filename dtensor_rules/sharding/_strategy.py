@@ -1,7 +1,7 @@
 """States a rule as a DTensor strategy, for the tools that read DTensor's tables.
 
-A strategy cannot rewrite an argument, hold a collective, reseed, weigh a mean, finish a result
-or write a tensor back, so the options that need one of these are left out.
+A strategy cannot rewrite an argument, hold a collective, send a halo or a state, reseed, weigh a
+mean, finish a result or write a tensor back, so the options that need one of these are left out.
 """
 
 import itertools
@@ -38,7 +38,8 @@ def _state(
     mesh: _C.LocalMesh,
 ) -> tuple[list[_C.Layout], list[_C.Layout | None]] | None:
     program = _C.Program(plan, mesh.coordinate)
-    if program.runs_collective or program.set_ints or (program.reseeds and program.divided):
+    rewrites = program.set_ints or program.rebases or program.exchanges
+    if program.runs_collective or rewrites or (program.reseeds and program.divided):
         return None
     inputs = [plan.operand(i) for i in range(len(operands))]
     mutated = callee.facts.mutated - rule.named("const") - rule.named("scratch")

@@ -33,7 +33,10 @@ _SIMPLE = (torch.Tensor, int, float, str, torch.dtype, torch.device, enum.Enum, 
 # AOTAutograd traces; with the function as one op; or not at all.
 _INLINE, _ONE_NODE, _AS_OP, _EAGER = range(4)
 
-# The calls whose function is running, by a tensor that leads from `_enter` to `_leave`.
+# What happens to an argument before a call of the function. A tensor follows its marker.
+_SET, _ADD, _TENSOR, _TRUE, _NONE = range(5)
+
+# The calls whose function is running, by a tensor that leads from one node to the next.
 _running: Any = WeakIdKeyDictionary()
 
 
@@ -64,7 +67,7 @@ def _choose_entry(token: str, args: Args, kwargs: Kwargs) -> torch.Tensor:
     if not planned.mesh.inside or (program.runs_collective and not program.reseeds):
         return _marker(_EAGER if dynamo.has_failed(token) else _ONE_NODE)
     if fake is None and not program.reseeds and not dynamo.has_failed(token):
-        return _marker(_INLINE)
+        return _marker(_ONE_NODE if planned.adds_arguments else _INLINE)
     if (fake is None or program.runs_collective) and not dynamo.forbids_graph_breaks():
         return _marker(_EAGER)
     return _marker(_AS_OP)
@@ -87,13 +90,13 @@ def _whole_call(token: str, args: Args, kwargs: Kwargs, as_op: bool) -> Any:
 
 @dynamo.graph_node
 def _enter(token: str, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-    """A tensor for `_leave`, then the shards, then a marker for each int that changes."""
+    """A ticket that tells the number of calls, then the shards, then the other changes."""
     planned = _plan(token, args, kwargs)
     _observers.announce_new(planned)
     invocation = by_token[token].calls.start(planned.prepared, tuple(args), dict(kwargs))
     invocation.run_to_kernel()
-    ticket = _marker()
-    _running[ticket] = invocation
+    ticket = _marker(planned.program.kernel_calls)
+    _running[ticket] = planned, invocation
     names = [planned.signature.name_of(key) for key, _ in _operands.by_key(args, kwargs)]
     changes = []
     for step in planned.program.set_ints:
@@ -101,15 +104,76 @@ def _enter(token: str, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
         if element is not None:
             element %= len(Signature.value(parameter, args, kwargs))
         where = names.index(parameter.name), 0 if element is None else element + 1
-        changes.append(_marker(*where, int(step.adds), step.value))
-    return [ticket, *planned.tensors(*invocation.arguments()), *changes]
+        changes.append(_marker(_ADD if step.adds else _SET, *where, step.value))
+    shards = planned.tensors(*invocation.arguments())
+    if planned.program.carries:
+        changes += _changes(_operands.replace(planned.positions, shards, args, kwargs), invocation)
+    return [ticket, *shards, *changes]
+
+
+def _changes(before: tuple[Args, Kwargs], invocation: _C.Invocation) -> list[torch.Tensor]:
+    """Of the tensors, the states and the flag that the function now gets."""
+    changes = []
+    pairs = zip(_operands.by_key(*before), _operands.by_key(*invocation.arguments()), strict=True)
+    for index, ((_, old), (_, new)) in enumerate(pairs):
+        listed = zip(old, new, strict=True) if isinstance(new, list | tuple) else ()
+        for element, (was, now) in enumerate([(old, new), *listed]):
+            if now is not was and isinstance(now, torch.Tensor):
+                changes += [_marker(_TENSOR, index, element, 0), now]
+            elif now is not was and (now is None or now is True):
+                changes.append(_marker(_TRUE if now else _NONE, index, element, 0))
+    return changes
+
+
+@dynamo.graph_node
+def _again(ticket: torch.Tensor, results: Any) -> list[torch.Tensor]:
+    """A new ticket, then the changes for the next call."""
+    planned, invocation = _running.pop(ticket)
+    before = invocation.arguments()
+    invocation.run_to_kernel(results)
+    ticket = _marker()
+    _running[ticket] = planned, invocation
+    return [ticket, *_changes(before, invocation)]
 
 
 @dynamo.graph_node
 def _leave(ticket: torch.Tensor, results: Any) -> list[torch.Tensor]:
-    invocation: _C.Invocation = _running.pop(ticket)
-    invocation.run_to_kernel()
-    return _tensors_in(invocation.finish(results)) or [_marker()]
+    """A marker of the states that the caller has not asked for, then the tensors."""
+    planned, invocation = _running.pop(ticket)
+    invocation.run_to_kernel(results)
+    tensors = _tensors_in(invocation.finish(results))
+    if not planned.program.carries or planned.plan.wants_states:
+        return [_marker(0), *tensors]
+    states = [i for i, combine in enumerate(planned.rule.combines) if combine == "last"]
+    marks = planned.prepared.map_results(results, lambda _, index, element: index in states)
+    marks = marks if isinstance(marks, list) else [marks]
+    unasked = (position for position, mark in enumerate(marks) if mark is True)
+    return [_marker(int(planned.plan.omits_states), *unasked), *tensors]
+
+
+def _without(results: Any, omits: int, positions: list[int]) -> Any:
+    if not isinstance(results, list | tuple):
+        return None
+    if not omits:
+        return _operands.like(
+            results, [None if i in positions else r for i, r in enumerate(results)]
+        )
+    kept = [result for i, result in enumerate(results) if i not in positions]
+    return kept[0] if len(kept) == 1 else tuple(kept)
+
+
+def _apply(changes: list[torch.Tensor], values: list[Any]) -> None:
+    while changes:
+        _, kind, index, element, number = changes.pop(0).shape
+        items = list(values[index]) if element else [values[index]]
+        at = max(element - 1, 0)
+        if kind == _TENSOR:
+            items[at] = changes.pop(0)
+        elif kind in (_TRUE, _NONE):
+            items[at] = True if kind == _TRUE else None
+        else:
+            items[at] = items[at] + number if kind == _ADD else number
+        values[index] = _operands.like(values[index], items) if element else items[0]
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
@@ -151,14 +215,19 @@ def _trace(token: str, function: Callable[..., Any], args: list[Any], kwargs: Kw
     rest = list(_enter(*call))
     ticket = rest.pop(0)
     values = _with_tensors([*args, *kwargs.values()], rest, 2)
-    for change in rest:
-        _, index, element, adds, number = change.shape
-        items = list(values[index]) if element else [values[index]]
-        items[max(element - 1, 0)] = items[max(element - 1, 0)] + number if adds else number
-        values[index] = _operands.like(values[index], items) if element else items[0]
-    keywords = dict(zip(kwargs, values[len(args) :], strict=True))
-    results = dynamo.trace_or_restart(token, lambda: function(*values[: len(args)], **keywords))
-    return _with_tensors(results, list(_leave(ticket, _results_for_graph(results))), 2)
+
+    def call_function(changes: list[torch.Tensor]) -> Any:
+        _apply(changes, values)
+        keywords = dict(zip(kwargs, values[len(args) :], strict=True))
+        return dynamo.trace_or_restart(token, lambda: function(*values[: len(args)], **keywords))
+
+    results = call_function(rest)
+    for _ in range(ticket.shape[1] - 1):
+        ticket, *rest = _again(ticket, _results_for_graph(results))
+        results = call_function(rest)
+    unasked, *tensors = _leave(ticket, _results_for_graph(results))
+    _, omits, *positions = unasked.shape
+    return _with_tensors(_without(results, omits, positions) if positions else results, tensors, 2)
 
 
 @hidden_from_dynamo

@@ -70,7 +70,8 @@ class Wrapped:
             require_random_clause(kernel, signature, callee.source.given)
         self._call = callee.calls.entry(callee, kernel, None)
         self._token = callee.token
-        rewrites = callable(rule) or bool(callee.source.for_call((), {}).rewritten)
+        fixed = None if callable(rule) else callee.source.for_call((), {})
+        rewrites = fixed is None or fixed.rewritten or fixed.carried
         self._signature = signature if rewrites else None
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):
             if isinstance(text := getattr(kernel, name, None), str):
@@ -124,10 +125,10 @@ def wrap(
 ) -> Callable[..., Any]:
     """Returns ``fn`` made fit for DTensors. Their gradients' placements follow from ``rule``.
 
-    ``fn`` gets shards, and runs once for each call. A call without DTensors passes straight
-    through. ``mutates`` names the arguments that ``fn`` writes to. ``fake`` takes the arguments of
-    ``fn`` and returns empty tensors like its results; with it, ``torch.compile`` does not look into
-    ``fn``.
+    ``fn`` gets shards, and runs once for each call, or twice for some carries. A call without
+    DTensors passes straight through. ``mutates`` names the arguments that ``fn`` writes to.
+    ``fake`` takes the arguments of ``fn`` and returns empty tensors like its results; with it,
+    ``torch.compile`` does not look into ``fn``.
     """
     return Wrapped(fn, rule, collective, mutates, fake)
 
