@@ -26,14 +26,14 @@ class _Registered(OpCallee):
         return self.source.for_call(args, kwargs).is_positional
 
     @functools.cached_property
-    def _on_shards(self) -> OpOnShards:
+    def on_shards(self) -> OpOnShards:
         return OpOnShards(self)
 
     @hidden_from_dynamo
     def run_on_shards(self, args: Args, kwargs: Kwargs) -> Any:
         if resolve_op(self.name) is not self.op:
             register(self.name, self.source.given, collective=self.collective)
-        return _callees[self.name]._on_shards(*args, **kwargs)
+        return _callees[self.name].on_shards(*args, **kwargs)
 
     def run_redefined(self, args: Args, kwargs: Kwargs | None) -> Any:
         """The rule passes on to an op that was defined again, as happens in a notebook."""

@@ -168,6 +168,35 @@ class Kernel:
 _keep = []
 
 
+def give_autograd(kernel):
+    """Returns the op. Its backward formula takes only plain tensors, and has no rule."""
+
+    def setup(ctx, inputs, output):
+        ctx.values = [torch.Tensor if torch.is_tensor(value) else value for value in inputs]
+        ctx.save_for_backward(*filter(torch.is_tensor, inputs))
+
+    def backward(ctx, *gradients):
+        saved = iter(ctx.saved_tensors)
+        inputs = [next(saved) if value is torch.Tensor else value for value in ctx.values]
+        assert not any(isinstance(value, DTensor) for value in (*inputs, *gradients))
+        wanted = [i for i, needed in enumerate(ctx.needs_input_grad) if needed]
+        with torch.enable_grad():
+            for i in wanted:
+                inputs[i] = inputs[i].detach().requires_grad_()
+            results = kernel.function(*inputs)
+        pairs = zip(results if isinstance(results, tuple) else [results], gradients, strict=True)
+        ends, seeds = zip(
+            *(p for p in pairs if p[0] is not None and p[0].requires_grad), strict=True
+        )
+        found = torch.autograd.grad(ends, [inputs[i] for i in wanted], seeds, allow_unused=True)
+        return tuple(
+            map(dict(zip(wanted, found, strict=True)).get, range(len(ctx.needs_input_grad)))
+        )
+
+    torch.library.register_autograd(kernel.op, backward, setup_context=setup)
+    return kernel.op
+
+
 def _facts(value):
     if isinstance(value, list):
         return [_facts(item) for item in value]

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import dtensor_rules as dr
 from dtensor_rules.sharding.internals import observe
 from tests.distributed.random_rules import Case
+from tests.distributed.random_sequences import SequenceCase
 from tests.distributed.support import (
     Kernel,
     assert_same,
@@ -354,6 +355,7 @@ def test_random_cases_match_one_process(make_mesh):
 
 
 def test_the_quick_run_draws_every_clause():
-    words = {word for seed in range(120) for word in dr._C.Rule(Case(seed).rule).clauses}
+    rules = (kind(seed).rule for seed in range(120) for kind in (Case, SequenceCase))
+    words = {word for rule in rules for word in dr._C.Rule(rule).clauses}
     files = Path(__file__).parents[2].glob("csrc/clauses/*.cpp")
     assert words == {file.stem for file in files} - {"forms", "table"}

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 import dtensor_rules as dr
@@ -17,6 +17,7 @@ from tests.distributed.support import (
     Traffic,
     assert_same,
     collectives,
+    give_autograd,
     randn,
     spread,
     strided,
@@ -68,33 +69,6 @@ def compare(sharded, kernel, mesh, *arguments, forward=None, backward=None, **to
 def compiled(function, backend="aot_eager", **options):
     torch.compiler.reset()
     return torch.compile(lambda *args: function(*args), backend=backend, fullgraph=True, **options)
-
-
-def op_with_autograd(schema, function, rule):
-    """Its backward formula takes only plain tensors, and has no rule."""
-    op = Kernel(schema, function).op
-
-    def backward(ctx, *gradients):
-        saved = iter(ctx.saved_tensors)
-        inputs = [next(saved) if value is torch.Tensor else value for value in ctx.values]
-        assert not any(isinstance(value, DTensor) for value in (*inputs, *gradients))
-        wanted = [i for i, needed in enumerate(ctx.needs_input_grad) if needed]
-        with torch.enable_grad():
-            inputs = [
-                v.detach().requires_grad_() if i in wanted else v for i, v in enumerate(inputs)
-            ]
-            found = torch.autograd.grad(function(*inputs), [inputs[i] for i in wanted], gradients)
-        return tuple(
-            map(dict(zip(wanted, found, strict=True)).get, range(len(ctx.needs_input_grad)))
-        )
-
-    def setup(ctx, inputs, output):
-        ctx.values = [torch.Tensor if torch.is_tensor(value) else value for value in inputs]
-        ctx.save_for_backward(*filter(torch.is_tensor, inputs))
-
-    torch.library.register_autograd(op, backward, setup_context=setup)
-    dr.register(op, rule)
-    return op
 
 
 def conv_arguments(length, *placements):
@@ -482,7 +456,7 @@ def test_dynamic_lengths(mesh):
     rule = "x[b c s], h[b c] -> [b c s], last[b c]; carry h along s; linear x+h"
     scan = dr.wrap(running, rule)
     sharded = compiled(lambda x, w, h: scan(conv(x, w), h), dynamic=True)
-    for length in (30, 44, 4):
+    for length in (30, 44, 7):
         arguments = *conv_arguments(length, Shard(2)), (randn(2, 3), R)
         compare(sharded, lambda x, w, h: running(kernels.conv(x, w), h), mesh, *arguments)
 
@@ -498,7 +472,8 @@ def test_registered_ops_need_no_backward_rule(mesh, as_function):
     }
     for case, schema in schemas.items():
         kernel, rule, arguments = traceable_cases(mesh)[case]
-        op = op_with_autograd(schema, kernel, (lambda rule=rule: rule) if as_function else rule)
+        op = give_autograd(Kernel(schema, kernel))
+        dr.register(op, (lambda rule=rule: rule) if as_function else rule)
         for function in [op, op] + [compiled(op)] * (not as_function):
             compare(function, kernel, mesh, *arguments)
             wholes, shards = lay_out(mesh, arguments, grad=False)

@@ -12,8 +12,10 @@ from dtensor_rules.checking.child._experiments import ask_caller, experiment, ha
 from dtensor_rules.checking.infer._draft import ELLIPSIS, WHOLE, Dim, Dims, Draft, factors_in
 from dtensor_rules.checking.infer._generalize import generalize
 from dtensor_rules.checking.infer._search import SPLITS_TRIED, FoundFactor, Search, lengths_of
+from dtensor_rules.checking.infer._sequences import with_positions
 from dtensor_rules.checking.infer._short_blocks import short_block_failures
 from dtensor_rules.checking.infer._splits import Along, result_index
+from dtensor_rules.checking.infer._states import showing_state, with_flag
 from dtensor_rules.checking.oracle._sample import Sample, is_inexact, wide
 from dtensor_rules.checking.oracle._variants import constant_labels, with_other_indices
 from dtensor_rules.checking.simulator import _gradients
@@ -198,12 +200,17 @@ def _with_short_blocks(harness: Harness, draft: Draft, budget: int, asks: bool) 
 def _for_one_problem(harness: Harness, budget: int, asks: bool) -> tuple[Draft, Failure | None]:
     found = Search(harness, budget).factors()
     barred: set[str] = set()
+
+    def holds(wider: Draft) -> bool:
+        return _failure(harness.with_rule(wider), asks) is None
+
     while True:
         factors = dict(zip(_names(), found, strict=False))
         linear = [c for c in _linear_groups(harness, _write(harness, factors)) if c not in barred]
         draft = _write(harness, factors, linear)
         failure = _failure(harness.with_rule(draft), asks)
         if failure is None:
+            draft = with_positions(harness, draft, holds)
             draft = _with_named_groups(harness, generalize(harness, draft), asks)
             for short in short_block_failures(harness.with_rule(draft)):
                 draft = draft if short.is_refusal else draft.with_clause(f"whole {short.factor}")
@@ -246,6 +253,18 @@ def _zipped(harness: Harness, budget: int, asks: bool) -> Draft | None:
         return None
 
 
+def _with_state(harness: Harness, budget: int, asks: bool) -> Draft | None:
+    """A state that the sample neither passes nor asks for shows in a call that does both."""
+    full = showing_state(harness)
+    if full is None:
+        return None
+    draft, failure = _for_one_problem(full, budget, False)
+    if failure is not None or not any(word == "last" for word, _ in draft.results):
+        return None
+    ruled = harness.with_rule(draft := with_flag(full, draft))
+    return draft if ruled.passes() and _failure(ruled, asks) is None else None
+
+
 def discover(
     harness: Harness, budget: int = SPLITS_TRIED, asks: bool = False
 ) -> tuple[Draft, Failure | None]:
@@ -254,8 +273,9 @@ def discover(
     It calls the kernel with shapes that do not fit each other, so only a child process may call it.
     """
     harness = harness.with_references(with_other_indices(harness.references, harness.fixed))
-    zipped = _zipped(harness, budget, asks)
-    if zipped:
-        return zipped, None
+    if found := _zipped(harness, budget, asks) or _with_state(harness, budget, asks):
+        return found, None
     draft, failure = _for_one_problem(harness, budget, asks)
-    return (draft if failure else _with_short_blocks(harness, draft, budget, asks)), failure
+    if failure is not None:
+        return draft, failure
+    return with_flag(harness, _with_short_blocks(harness, draft, budget, asks)), None

@@ -57,7 +57,14 @@ class Draft:
             [(word, tuple(Dim(*dim[:2]) for dim in dims)) for word, _, dims in side]
             for side in (known.operands, known.results)
         )
-        return Draft(dict(operands), tuple(results), tuple(known.clauses.values()))
+        clauses = [
+            clause
+            for word, text in known.clauses.items()
+            for clause in (text.replace(", ", "; linear ") if word == "linear" else text).split(
+                "; "
+            )
+        ]
+        return Draft(dict(operands), tuple(results), tuple(clauses))
 
     @property
     def mentions(self) -> list[_C.Mention]:
@@ -71,8 +78,11 @@ class Draft:
     def patterns(self) -> list[Dims]:
         return [*self.operands.values(), *(dims for _, dims in self.results)]
 
-    def with_clause(self, clause: str) -> "Draft":
-        return replace(self, clauses=(*self.clauses, clause))
+    def with_clause(self, *clauses: str) -> "Draft":
+        return replace(self, clauses=(*self.clauses, *clauses))
+
+    def without(self, *clauses: str) -> "Draft":
+        return replace(self, clauses=tuple(it for it in self.clauses if it not in clauses))
 
     def with_dims(self, change: Callable[[Dims], Dims]) -> "Draft":
         operands = {name: change(dims) for name, dims in self.operands.items()}

@@ -75,6 +75,8 @@ def _caveats(harness: Harness, draft: Draft) -> list[str]:
         caveats.append(f"mean is wrong if the op ignores some values of {names}, such as padding.")
     if blocks := dict.fromkeys(str(dim) for dim in draft.dims if dim.block_factor):
         caveats.append(f"The block sizes in {', '.join(blocks)} may hold for this sample alone.")
+    if halos := [it for it in draft.clauses if it.startswith("halo ") and re.search(r"[1-9]", it)]:
+        caveats.append(f"The widths in {'; '.join(halos)} hold for this sample's window alone.")
     if crashes := len(history().crashes):
         caveats.append(f"{crashes} trial calls crashed or hung: the kernel trusts its arguments.")
     return caveats

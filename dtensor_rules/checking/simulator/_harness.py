@@ -10,12 +10,14 @@ import torch
 from dtensor_rules._compat.simulation import ThreadMode
 from dtensor_rules._errors import RuleError, RuleViolation, ShardingError
 from dtensor_rules.checking.child._children import SampleFails, in_fork
+from dtensor_rules.checking.child._experiments import is_child
 from dtensor_rules.checking.oracle._randomness import leaving_no_trace
 from dtensor_rules.checking.oracle._reference import Reference
 from dtensor_rules.checking.oracle._sample import Sample, is_inexact
 from dtensor_rules.checking.oracle._variants import first_reference, most_telling, references_for
 from dtensor_rules.checking.simulator._experiment import Failure, attempt
 from dtensor_rules.checking.simulator._idle_ranks import idle_references
+from dtensor_rules.checking.simulator._positions import position_references
 from dtensor_rules.checking.simulator._ranks import Simulator
 from dtensor_rules.checking.simulator._target import Target
 from dtensor_rules.checking.simulator._trials import LINEAR, Options, Trial
@@ -77,6 +79,8 @@ class Harness:
                 references = [*dict.fromkeys((self.given, most_telling(references)))]
             elif all(choices != trial.choices for choices, _ in kinds):
                 references = [*references, *self._with_idle_ranks(trial)]
+            if (trial.choices, trial.even) not in kinds:
+                references = [*references, *self._with_other_positions(trial)]
             kinds.add((trial.choices, trial.even))
             for reference in references:
                 if failure := attempt(self.simulator, self.target, trial, reference):
@@ -88,6 +92,16 @@ class Harness:
             return ()
         base = most_telling(self.references)
         return idle_references(self.options(), trial, base, self.given, self.fixed)
+
+    def _with_other_positions(self, trial: Trial) -> Iterable[Reference]:
+        """The kernel may trust its bounds and indices, so only a child varies them."""
+        if len(trial.mesh) > 1 or trial.idle or not is_child():
+            return ()
+        rule = self.target.model.source.for_call(self.sample.args, self.sample.kwargs)
+        base = most_telling(self.references)
+        return (
+            position_references(self.options(), trial, base, self.fixed) if rule.positions else ()
+        )
 
     def in_fork(self, check: Callable[["Harness"], _T]) -> _T:
         """For a check that needs no autograd, on CPU tensors."""

@@ -13,10 +13,9 @@ from dtensor_rules.checking.oracle._randomness import require_repeatable
 from dtensor_rules.checking.oracle._reference import Reference
 from dtensor_rules.checking.oracle._sample import Sample
 from dtensor_rules.checking.oracle._variants import follow
+from dtensor_rules.checking.simulator._positions import INDEX_DTYPES, are_bounds
 from dtensor_rules.checking.simulator._trials import Options, Trial
 from dtensor_rules.sharding.internals import Signature
-
-_INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def _global_range(options: Options, sample: Sample, factor: str) -> range | None:
@@ -31,17 +30,10 @@ def _global_range(options: Options, sample: Sample, factor: str) -> range | None
     return range(size) if factor in rule.named("collective") else None
 
 
-def _are_bounds(sample: Sample, tensor: torch.Tensor) -> bool:
-    """Rising from 0 to the size of a dim, as the offsets of segments do."""
-    sizes = {size for other in sample.tensors for size in other.shape}
-    rising = tensor.ndim == 1 and bool((tensor.diff() >= 0).all())
-    return rising and int(tensor[0]) == 0 and int(tensor[-1]) in sizes
-
-
 def _all_to_one_rank(sample: Sample, ids: torch.Tensor, indices: range, rank: int) -> torch.Tensor:
     """Negative ids mark padding, and stay."""
     valid = ids[ids >= 0]
-    if not len(valid) or _are_bounds(sample, ids):
+    if not len(valid) or (are_bounds(sample, ids) and ids[0] == 0):
         return ids
     low, high = int(valid.min()), int(valid.max())
     if low not in indices or high not in indices:
@@ -72,7 +64,7 @@ def idle_references(
             return _first_shard_filled(tensor, cuts[0], ranks, side)
         if cuts and i in given.ignored and not side:
             return _first_shard_filled(tensor, cuts[0], ranks, given.ignored[i])
-        if not cuts and tensor.dtype in _INDEX_DTYPES and indices:
+        if not cuts and tensor.dtype in INDEX_DTYPES and indices:
             return _all_to_one_rank(sample, tensor, indices, side)
         return tensor
 

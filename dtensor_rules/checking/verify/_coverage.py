@@ -7,9 +7,15 @@ from typing import Any
 
 import torch
 
+from dtensor_rules.checking.child._experiments import is_child
+from dtensor_rules.checking.infer._draft import Draft
+from dtensor_rules.checking.infer._positional import halos_along
 from dtensor_rules.checking.simulator._harness import Harness
+from dtensor_rules.checking.simulator._positions import are_bounds, varied_positions
 from dtensor_rules.checking.simulator._trials import LINEAR, MAX_RANKS, Options, Trial
 from dtensor_rules.sharding.internals import Rule
+
+_VARIED = {"bounds": "empty, short and long segments", "index": "ids that leave ranks idle"}
 
 
 @dataclass(frozen=True)
@@ -86,8 +92,23 @@ def _gaps_in_factors(options: Options, trials: Sequence[Trial]) -> Iterator[str]
             yield f"even shards of {factor}: at size {size} it splits only unevenly"
 
 
+def _gaps_in_positions(harness: Harness, options: Options) -> Iterator[str]:
+    sample, draft = harness.sample, Draft.of(options.rule.rule)
+    for factor, size in options.sizes.items():
+        for halo in halos_along(draft, factor):
+            widest = max((int(width) for width in halo.group(2, 3) if width != "all"), default=0)
+            if widest + 1 >= size > 1:
+                yield f"that the halo of {factor} is wide enough: it covers all {size} positions"
+    named = options.rule.named("bounds")
+    for name, tensor in zip(sample.names, sample.tensors, strict=True):
+        single = tensor.ndim == 1 and len(tensor) < 3 and bool(tensor[:-1].sum() == 0)
+        if single and (name in named or are_bounds(sample, tensor)):
+            yield f"several segments: {name} has one in the sample"
+
+
 def _gaps(harness: Harness, options: Options, trials: Sequence[Trial]) -> Iterator[str]:
     yield from _gaps_in_factors(options, trials)
+    yield from _gaps_in_positions(harness, options)
     rule, sample = options.rule, harness.sample
     if "..." in str(rule.rule) and not any(name.startswith("...") for name in options.sizes):
         yield "... stands for no dim in the sample"
@@ -120,11 +141,14 @@ def _gaps(harness: Harness, options: Options, trials: Sequence[Trial]) -> Iterat
 
 def coverage_of(harness: Harness, options: Options, trials: Sequence[Trial]) -> Coverage:
     busy = [trial for trial in trials if not trial.idle]
+    factors = {trial.choices[0] for trial in busy} if is_child() else set()
+    clauses = {it for factor in factors for it in varied_positions(options, factor, harness.fixed)}
+    varied = [text for clause, text in _VARIED.items() if clause in clauses]
     return Coverage(
         harness.target.name,
         options.rule.rule,
         [*dict.fromkeys(Passed(trial.mesh, trial.choices, trial.even) for trial in busy)],
-        [reference.sample.origin for reference in harness.references],
+        [*(reference.sample.origin for reference in harness.references), *varied],
         untested=list(_gaps(harness, options, busy)),
         empty_shards=[trial.choices[0] for trial in trials if trial.idle],
     )

@@ -1,6 +1,7 @@
 """Says what is likely to mend a rule. An edit is named only once it has passed."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from dtensor_rules._errors import RuleError, ShardingError
 from dtensor_rules.checking.child._experiments import history, is_child
 from dtensor_rules.checking.infer._discovery import discover
 from dtensor_rules.checking.infer._draft import Draft, dims_text, factors_in
+from dtensor_rules.checking.infer._positional import carry_along
 from dtensor_rules.checking.infer._search import offset_arguments
 from dtensor_rules.checking.infer._splits import result_index
 from dtensor_rules.checking.oracle._reference import AFTERWARDS, GRADIENT
@@ -16,6 +18,7 @@ from dtensor_rules.checking.oracle._state import STATE
 from dtensor_rules.checking.simulator._experiment import Failure
 from dtensor_rules.checking.simulator._harness import Harness
 from dtensor_rules.checking.simulator._trials import LINEAR
+from dtensor_rules.checking.verify._positional_cures import positional_cure
 from dtensor_rules.sharding.internals import Rule, rules
 
 _WORDS = ("sum", "mean", "max", "min", "same")
@@ -43,7 +46,8 @@ def _edits(harness: Harness, draft: Draft, failure: Failure) -> Iterator[tuple[s
         if guesses and value == harness.options().sizes.get(choice):
             clause = f"{name} = size({choice})"
             yield f"{name} is a global size: add `{clause}`.", draft.with_clause(clause)
-    if failure.error is None and not failure.crashes:
+    # `once` would only make a linear carry run in turn.
+    if failure.error is None and not failure.crashes and not carry_along(draft, choice):
         for name, dims in draft.operands.items():
             if choice not in factors_in(dims) and name not in choice.removeprefix(LINEAR).split(
                 "+"
@@ -54,7 +58,7 @@ def _edits(harness: Harness, draft: Draft, failure: Failure) -> Iterator[tuple[s
         for word in _WORDS if index is not None and index < len(draft.results) else ():
             assert index is not None
             old, dims = draft.results[index]
-            if old not in ("", word):
+            if old not in ("", "last", word):
                 text = f"The ranks' values of result {index} combine by {word}, not {old}"
                 yield f"{text}: write `{word}{dims_text(dims)}`.", draft.with_combine(index, word)
     offsets = [*(parameter.name for parameter in offset_arguments(sample)), *elements]
@@ -201,6 +205,8 @@ def cure(harness: Harness, failure: Failure) -> str:
     for text, edited in _edits(harness, draft, failure):
         if _mends(harness, edited, choice):
             return text
+    if text := positional_cure(harness, draft, failure, functools.partial(_mends, harness)):
+        return text
     if refused:  # the error names its own cure
         return found_by_search(harness).strip()
     if choice.startswith(LINEAR):

@@ -123,6 +123,13 @@ def _check_backward_op(inner: Harness, role: str, with_pairs: bool) -> None:
     _require(inner, [options.replicated(), *options.singles(), *pairs], role)
 
 
+def _as_autograd_sees(harness: Harness) -> Harness:
+    """With a halo, a carry, bounds or indices, an op's own autograd runs on the shards."""
+    target = harness.target
+    on_shards = target.op is not None and harness.options().rule.is_positional
+    return replace(harness, target=target.as_function()) if on_shards else harness
+
+
 @dataclass
 class _Report:
     coverage: Coverage
@@ -186,7 +193,7 @@ class _Verification:
                 return report
             if not has_autograd():
                 report.values = ProvenValues.of(harness)
-            elif own := _gradients.harness_for(harness, asked):
+            elif own := _gradients.harness_for(_as_autograd_sees(harness), asked):
                 self._check_gradients(own, report, required)
             elif self.gradients:
                 report.warn(_NO_GRADIENTS)
