@@ -24,6 +24,8 @@ SUITES = {
     "kernels": 0,
     "projection": 0,
     "split": 2,
+    "sequences": 2,
+    "many_ranks": 0,
     "training": 2,
     "scaling": 0,
     "checking": 0,

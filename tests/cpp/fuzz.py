@@ -22,9 +22,14 @@ SEEDS = [
     "x[b (2 f)] → [b f], mean[], max[b], min[f], same[_];",
     "q[b (h _) _], k[b h _] -> [b (h _) _]; heads = size(h); start += offset(b); plain k",
     "params[…], grads[…], lr[] ->; zip",
+    "x[b (s 2) w] -> [b s w]; halo s(3, all); halo w(0, 1); c = bounds(s); n += offset(s of x)",
+    "q[s h], k[s h], w[e] -> sum[s h]; halo s(2, 0) of k; i = index(e) else -1; like q",
+    "k[s h _], v[s (h d)], m[_ h _ d] -> [s h d], last[_ h _ d]; linear v+m; c = bounds(s); "
+    "carry m along s per c last if f else nothing",
 ]
 WORDS = "-> ... → … sum mean max min same linear once size offset plain keep zip collective += _ @"
 WORDS += " like whole random const scratch backward term [0] [-1]"
+WORDS += " halo all of carry along per last if else nothing bounds index"
 
 
 def run(folder, arguments):

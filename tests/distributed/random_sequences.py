@@ -36,7 +36,8 @@ class SequenceCase:
             inner = (pick.randint(0, self.sizes["s"]) for _ in range(pick.randint(0, 3)))
             self.bounds = [0, *sorted(inner), self.sizes["s"]]
         self.per = self.carry and self.bounds and self._odds(0.6)
-        self.indexed = pick.choice("eeebs") if self._odds(0.4) else None
+        others = self.carry or self.halos or self.bounds
+        self.indexed = pick.choice("eeebs") if self._odds(0.4) or not others else None
         self.other = pick.choice(("size", "-1"))
         self.has_state = self.carry and self._odds(0.6)
         self.flag = self.carry and self._odds(0.4)

@@ -17,6 +17,7 @@ from dtensor_rules.cli import main
 from tests.distributed.support import assert_same, collectives, randn, spread
 
 ROOT = Path(__file__).resolve().parents[2]
+SEQUENCES = "docs/long-sequences.md"
 
 
 def blocks(page, language):
@@ -31,14 +32,14 @@ def run_page(page, folder):
 
 
 def test_the_example_rules_are_canonical():
-    lines = "".join(blocks("docs/notation.md", "rule")).splitlines()
+    lines = "".join(blocks("docs/notation.md", "rule") + blocks(SEQUENCES, "rule")).splitlines()
     assert len(lines) > 10
     for line in lines:
         text = line.partition("#")[0].strip()
         assert str(dr.Rule(text)) == text
 
 
-@pytest.mark.parametrize("page", ["docs/rules.md", "docs/architecture.md"])
+@pytest.mark.parametrize("page", ["docs/rules.md", "docs/architecture.md", SEQUENCES])
 def test_the_explain_command_prints_what_the_page_shows(capsys, page):
     command, shown = blocks(page, "console")[0].split("\n", 1)
     assert main(shlex.split(command)[2:]) == 0
@@ -56,6 +57,28 @@ def test_the_functions_of_the_pages_match_one_process(mesh, tmp_path):
         results = [defined["softmax"](dx, 1), defined["row_sums"](dx, keepdim=True)]
         results += [defined[name](dx, dweight) for name in ("scale", "scale_rows")]
     assert_same(results, [x.softmax(1), x.sum(1, keepdim=True), *[torch.mul(x, weight)] * 2])
+
+
+def test_the_wrong_rules_of_the_page_fail_and_the_right_ones_pass(tmp_path):
+    defined = run_page(SEQUENCES, tmp_path)
+    x, w = randn(1, 2, 10), randn(2, 3)
+    samples = {
+        "conv": (x, w),
+        "gated": (randn(10, 2), randn(2)),
+        "packed_conv": (x, w, torch.tensor([0, 3, 10])),
+        "experts": (randn(3, 2), torch.arange(6).view(3, 2) % 4, randn(3, 2), randn(4, 2, 5)),
+    }
+    for block in blocks(SEQUENCES, "diff"):
+        title, *wrong, right = block.splitlines()
+        name = title[2:].partition(":")[0]
+        sample = samples.pop(name)
+        dr.verify(defined[name], sample, rule=right.removeprefix("+ "))
+        for line in wrong:
+            with pytest.raises(dr.RuleViolation, match=r"`.*(halo|linear|carry|bounds|index).*`"):
+                dr.verify(defined[name], sample, rule=line.removeprefix("- "))
+    assert not samples
+    dr.verify(defined["sharded_conv"], (x, w))
+    dr.verify(defined["sharded_scan"], [randn(2, 10, 3, seed=i) for i in range(3)])
 
 
 def test_the_clause_on_the_page_is_the_real_one():

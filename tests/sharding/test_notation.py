@@ -8,7 +8,9 @@ import pytest
 
 import dtensor_rules as dr
 from tests.distributed.random_rules import Case
+from tests.distributed.random_sequences import SequenceCase
 
+KINDS = Case, SequenceCase
 CANONICAL = [
     "a[...], b[...] -> [...]; linear a+b",
     "x[... v@dim ...] -> [... v ...]; collective v",
@@ -24,6 +26,11 @@ CANONICAL = [
     "q[b s h _], k[b s h _] -> [b s h _], [b h]; whole s; const table; scratch k; like q; random",
     "x[m n] -> [m n]; shape[0] = size(m); shape[-1] = size(n); random[1] += offset(n)",
     "x[m] -> []; collective m; backward term",
+    "x[h w] -> [h w], same[]; n = size(h of x); halo h(0, 2); halo w(all, 1)",
+    "q[s], k[s], v[s] -> sum[]; halo s(all, 0) of k; halo s(1, 1) of v; a = bounds(s of k)",
+    "x[s], h[_], c[] -> [s], last[_], last[]; carry h, c along s last if flag else nothing",
+    "x[s], last[_ _] -> last[_ _]; carry last along s per cu; cu = bounds(s)",
+    "w[e] -> sum[]; ids = index(e) else size; others = index(e) else -100",
 ]
 
 
@@ -48,7 +55,7 @@ def as_people_type(text, pick):
 
 def test_random_rules_round_trip_in_any_spelling():
     pick = random.Random(0)
-    for text in CANONICAL * 20 + [Case(seed).rule for seed in range(1000)]:
+    for text in CANONICAL * 20 + [kind(seed).rule for seed in range(1000) for kind in KINDS]:
         rule = dr.Rule(text)
         assert str(dr.Rule(str(rule))) == str(rule)
         assert dr.Rule(as_people_type(text, pick)) == rule
@@ -108,6 +115,27 @@ def test_an_error_points_at_its_place():
         ("x[m] -> [m]; s = size(m); s[0] += offset(m)", "s already has a meaning"),
         ("x[m] -> [m]; backward whole", "the rule has none"),
         ("x[m] -> []; collective m; backward", "expected whole or term"),
+        ("x[s] -> [s]; halo s(3)", "Write halo s(3, 0)"),
+        ("x[s] -> [s]; halo s(-1, 0)", "Numbers are positive"),
+        ("x[s] -> [s]; halo s(9999999999, 0)", "out of range"),
+        ("x[s] -> [s]; halo t(1, 0)", "t is not a factor"),
+        ("x[s] -> sum[]; halo s(1, 0)", "the halo cannot be trimmed off it"),
+        ("x[s], w[_] -> [s]; halo s(1, 0) of w", "w lacks the factor s"),
+        ("x[s] -> [s]; halo s(1, 0); halo s(2, 0) of x", "two halos along s"),
+        ("x[s] -> [s]; halo s(1, 0); collective s", "both halo and collective"),
+        ("x[s] -> last[]", "the last value of no state"),
+        ("x[s], h[_] -> [s]; carry h along s", "Write last[_] for that result"),
+        ("x[s], h[_] -> [s], last[]; carry h along s", "no result is the last value of h"),
+        ("x[s], h[s] -> last[s]; carry h along s", "the state h has the factor s"),
+        ("x[s], h[] -> last[]; carry h along s; halo s(1, 0)", "name them after `of`"),
+        ("x[s t], h[], c[] -> last[], last[]; carry h along s; carry c along t", "one factor"),
+        ("x[s], h[_] -> last[_]; carry h along s per cu", "Add cu = bounds(s)"),
+        ("x[s], h[] -> last[]; carry h along s per c; c = bounds(s)", "first dim of h is not _"),
+        ("x[s], h[] -> last[]; carry h along s last if x", "x already has a meaning"),
+        ("x[s], h[] -> last[]; carry h along s; collective s", "not both"),
+        ("x[s] -> [s]; cu = bounds(s of k)", "k, which is not an operand"),
+        ("x[s] -> [s]; cu = bounds(s); cu = index(s)", "cu already has a meaning"),
+        ("x[s] -> [s]; ids = index(s) else none", "expected size or an integer"),
         ("x[µ] -> [µ]", "ASCII letters"),
         ("x[m\0] -> [m]", "unexpected character"),
         ("x[\ud800] ->", "unexpected character"),
