@@ -23,7 +23,7 @@ VALUES = "tests/unit/test_ops_values.py"
 DISTRIBUTED = {
     "distributed-ops": ["fused_ops", "packed_linear", "torchvision"],
     "distributed-compile": ["compile*"],
-    "distributed-random": ["differential"],
+    "distributed-random": ["differential*"],
     "distributed-engine": ["*"],
 }
 STAGES = [

@@ -158,7 +158,7 @@ at::Tensor all_to_all(const at::Tensor& stacked, const LocalMesh& mesh, int mesh
 
 // A rank may have nothing to send or to get. In a trace it sends itself an element of `empty`,
 // the one op that is never merged with its like. So the compiler can neither drop the collective
-// nor take it for another one.
+// nor take it for another one. The fake backend too needs an element, to make up what arrives.
 at::Tensor exchange(const at::Tensor& rows, const Shape& sent, const Shape& received,
                     const LocalMesh& mesh, int mesh_dim) {
   static const c10::OperatorHandle op = functional("all_to_all_single");
@@ -179,23 +179,24 @@ at::Tensor exchange(const at::Tensor& rows, const Shape& sent, const Shape& rece
     flat = type == at::kBool ? flat.to(at::kByte) : flat.unsqueeze(-1).view(at::kByte).view(-1);
   }
   const int64_t own = mesh.coordinate[mesh_dim];
+  const bool padded = mesh.witness || (is_empty(flat) && shape[0] > 0);
   // The counts in elements, and where this rank's own begin.
   const auto count = [&](const Shape& counts) {
     std::pair<std::vector<c10::SymInt>, c10::SymInt> found{{}, 0};
     for (int64_t rank = 0; rank < std::ssize(counts); ++rank) {
-      found.first.push_back(to_symint(counts[rank] * row + (mesh.witness && rank == own ? 1 : 0)));
+      found.first.push_back(to_symint(counts[rank] * row + (padded && rank == own ? 1 : 0)));
       found.second += rank < own ? found.first.back() : 0;
     }
     return found;
   };
   const auto [outgoing, out_at] = count(sent);
   const auto [incoming, in_at] = count(received);
-  if (mesh.witness) {
+  if (padded) {
     const at::Tensor unique = after_witness(at::empty({1}, flat.options()), mesh);
     flat = at::cat({flat.slice_symint(0, 0, out_at), unique, flat.slice_symint(0, out_at)});
   }
   flat = send(op, mesh, mesh_dim, flat, incoming, outgoing);
-  if (mesh.witness) {
+  if (padded) {
     show_witness(flat, mesh);
     flat = at::cat({flat.slice_symint(0, 0, in_at), flat.slice_symint(0, in_at + 1)});
   }

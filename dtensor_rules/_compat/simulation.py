@@ -119,7 +119,7 @@ def communicate(
         raise CannotSimulate(f"simulated ranks cannot run {op.name()}")
     mesh_dim = mesh.group_names.index(group)
     if name == "all_to_all_single":
-        return _exchange(tensor, *options, mesh_dim, mesh, gather)
+        return _exchange(tensor, options[0], options[1], mesh_dim, mesh, gather)
     call = f"{name}({', '.join(map(str, (tuple(tensor.shape), tensor.dtype, *options)))})"
     tensors = gather(mesh_dim, tensor, call)
 

@@ -286,7 +286,8 @@ class _Examination:
                 "by ops that have no catch-all."
             )
             yield self._finding("autograd-no-redispatch", "error", message, fix(entry))
-        for op in map(resolve_op, outcome.value or ()):
+        on_shards = _rules.runs_autograd_on_shards(entry.op)
+        for op in map(resolve_op, () if on_shards else outcome.value or ()):
             if (
                 op.namespace not in ("aten", "prim", "prims")
                 and op != entry.op

@@ -15,6 +15,7 @@ from dtensor_rules._errors import RuleError
 from dtensor_rules.doctor._calls import map_tensors, tensors_in
 from dtensor_rules.sharding.internals import (
     Explanation,
+    Rule,
     callee_of,
     note_rule,
     observe,
@@ -33,6 +34,12 @@ def rule_of(op: OpOverload) -> object | None:
 
 def takes_dtensors(op: OpOverload) -> bool:
     return rule_of(op) is not None or dispatcher.has_dtensor_strategy(op)
+
+
+def runs_autograd_on_shards(op: OpOverload) -> bool:
+    """Then the ops that its backward calls need no rule. A rule function may not say so always."""
+    rule = rule_of(op)
+    return isinstance(rule, Rule) and callee_of(op).source.for_call((), {}).is_positional
 
 
 def on_shards(op: OpOverload) -> Kernel:

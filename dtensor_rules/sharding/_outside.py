@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from dtensor_rules import _C
 from dtensor_rules._compat import dtensor
 from dtensor_rules._compat.dtensor import Spec
 from dtensor_rules._errors import ShardingError

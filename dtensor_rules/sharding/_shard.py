@@ -87,9 +87,9 @@ class ShardContext:
         if isinstance(mesh, simulation.SimulatedMesh):
             raise simulation.CannotSimulate("simulated ranks have no process group")
         with tracing.outside_the_trace():
-            grid = mesh.mesh.permute([*dims, *(d for d in range(mesh.ndim) if d not in dims)])
-            others = (place for d, place in enumerate(self._mesh.coordinate) if d not in dims)
-            ranks = tuple(grid[(..., *others)].flatten().tolist())
+            others = [dim for dim in range(mesh.ndim) if dim not in dims]
+            grid = mesh.mesh.permute([*others, *dims])
+            ranks = tuple(grid[tuple(self._mesh.coordinate[d] for d in others)].flatten().tolist())
             group = mesh.get_group(dims[0]) if len(dims) == 1 else groups.group_of(ranks)
         if tuple(dist.get_process_group_ranks(group)) != ranks:
             raise ShardingError(

@@ -84,9 +84,10 @@ class SequenceCase:
         kept = " ".join(f for f in self.orders["result"] if f not in self.reduced)
         results = [f"{self.combine}[{kept}]", *[f"last{dims.get('h')}"] * bool(self.carry)]
         of_x = " of x" * self.of
+        options = " per cu" * bool(self.per) + " last if flag" * bool(self.flag)
         clauses = {
             **{f"halo {f}({a}, {b}){of_x * (f == 's')}": True for f, (a, b) in self.halos.items()},
-            f"carry h along s{' per cu' * bool(self.per)}{' last if flag' * bool(self.flag)}": self.carry,
+            f"carry h along s{options}": self.carry,
             f"cu = bounds(s); cu_x = bounds(s{of_x})": self.bounds,
             f"start += offset(s); x_start += offset(s{of_x})": self.offset,
             f"ids = index({self.indexed}) else {self.other}": self.indexed,

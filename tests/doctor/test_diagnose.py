@@ -104,6 +104,23 @@ def test_an_op_that_only_this_process_has(library):
     assert dr.diagnose(f, *arguments) == []
 
 
+def test_the_backward_of_an_op_with_a_halo_needs_no_rule():
+    @torch.library.custom_op("doctor_halo::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    @torch.library.custom_op("doctor_halo::double_backward", mutates_args=())
+    def double_backward(grad: torch.Tensor) -> torch.Tensor:
+        return grad * 2
+
+    for op in (double, double_backward):
+        op.register_fake(torch.empty_like)
+    double.register_autograd(lambda _, grad: double_backward(grad))
+    for clause, found in (("", {"missing-rule"}), ("; halo s(1, 0)", set())):
+        dr.register(double, "x[s] -> [s]" + clause)
+        assert codes(dr.diagnose(double, (torch.ones(3),))) == found
+
+
 def test_our_own_ops_have_no_errors():
     x = torch.randn(3, 4)
     for name, arguments in {

@@ -4,12 +4,18 @@ import json
 import random
 
 import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
+import dtensor_rules as dr
 from dtensor_rules import _C
 from dtensor_rules.cli import main
 from tests import long_kernels as kernels
 from tests.distributed.random_sequences import SequenceCase
+from tests.distributed.support import randn, spread
 from tests.sharding.test_planner import plan_for
 
 WINDOW = "q[s h _], k[s h _], v[s h _] -> [s h _]; halo s({}, 0) of k, v; like q"
@@ -75,3 +81,18 @@ def test_every_rank_reports_the_same_and_no_plan_costs_less(mesh):
         found = plan.cost
         for choice in ("", "s", "t", "d"):
             assert not plan.force([choice] * len(mesh)) or plan.cost >= found, case.rule
+
+
+@pytest.mark.parametrize("rank", [0, 3, 7])
+def test_a_fake_process_group_runs_them(rank):
+    """It makes up what arrives from what a rank sends, and the last rank sends no halo."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=8)
+    try:
+        mesh = init_device_mesh("cpu", (8,))
+        x = spread(randn(2, 3, 64), mesh, Shard(2), grad=True)
+        out = dr.wrap(kernels.conv, kernels.CONV)(x, spread(randn(3, 4), mesh, Replicate()))
+        scan = dr.wrap(kernels.scan, kernels.SCAN)
+        out = scan(out.transpose(1, 2), spread(randn(3, 3), mesh, Replicate()))[0]
+        assert torch.autograd.grad(out, x, out)[0].to_local().shape == (2, 3, 8)
+    finally:
+        dist.destroy_process_group()

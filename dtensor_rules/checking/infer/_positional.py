@@ -66,7 +66,7 @@ class Proposals:
     def _may_be_indices(self, tensor: torch.Tensor) -> bool:
         if tensor.dtype not in INDEX_DTYPES or not tensor.numel():
             return False
-        return -1 <= int(tensor.min()) and int(tensor.max()) <= self._size
+        return int(tensor.min()) >= -1 and int(tensor.max()) <= self._size
 
     def _with_positions(self, draft: Draft, clauses: Mapping[str, str]) -> Draft:
         old = (self._claimed[name].string for name in clauses if name in self._claimed)

@@ -1,7 +1,7 @@
 """Looks among the dims that plain splits have left whole for one that a clause can split."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -24,15 +24,17 @@ _Place = tuple[str | int, int]
 
 def _whole_dims(harness: Harness, draft: Draft) -> dict[_Place, int]:
     """With their lengths."""
-    lengths: dict[str | int, list[int | None]] = {**lengths_of(harness.sample)}
-    for index in range(len(draft.results)):
+    lengths = lengths_of(harness.sample)
+    tensors: list[tuple[str | int, Dims, Sequence[int | None]]] = [
+        (name, dims, lengths.get(name, ())) for name, dims in draft.operands.items()
+    ]
+    for index, (_, dims) in enumerate(draft.results):
         value = harness.given.outcome.get(f"result {index}")
-        lengths[index] = [*value.shape] if torch.is_tensor(value) else []
-    patterns = [*draft.operands.items(), *enumerate(dims for _, dims in draft.results)]
+        tensors.append((index, dims, value.shape if torch.is_tensor(value) else ()))
     return {
         (owner, at): length
-        for owner, dims in patterns
-        for at, (dim, length) in enumerate(zip(dims, lengths.get(owner, ()), strict=False))
+        for owner, dims, shape in tensors
+        for at, (dim, length) in enumerate(zip(dims, shape, strict=False))
         if dim == WHOLE and length
     }
 

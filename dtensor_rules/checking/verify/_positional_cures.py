@@ -78,8 +78,8 @@ def _advice(harness: Harness, proposals: Proposals, draft: Draft, failure: Failu
         )
     if "bounds" in clauses and carry_along(draft, factor):
         return (
-            "Clamped bounds do not tell a segment that goes on from one that begins. Give the state "
-            "a row for each segment, and return the row of an empty segment unchanged."
+            "Clamped bounds do not tell a segment that goes on from one that begins. Give the "
+            "state a row for each segment, and return the row of an empty segment unchanged."
         )
     if "bounds" in clauses and (failure.error is not None or failure.crashes):
         return "Each rank gets all the bounds, so the kernel must accept segments that are empty."
