@@ -14,8 +14,8 @@ from torch import Tensor
 
 from common import job
 from common.data import Batches, shared_text
-from common.loop import banner, steps
-from common.options import new_mesh, new_parser, settle_steps
+from common.loop import banner, steps, tp_layout
+from common.options import add_tp_flags, new_mesh, new_parser, settle_steps
 from common.progress import printable, say
 from common.trainer import Metrics, Trainer
 from hf_llama import pretrained
@@ -26,6 +26,7 @@ def parse(arguments: Sequence[str] | None = None) -> Namespace:
     parser = new_parser(
         __doc__, steps=30, batch_size=4, seq_len=128, lr=1e-4, print_every=5, sample_tokens=60
     )
+    add_tp_flags(parser)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="NAME",
         help="a Llama on the Hugging Face hub, or its folder (default: %(default)s)")  # fmt: skip
@@ -55,7 +56,7 @@ def finetune(options: Namespace, device: torch.device) -> list[Metrics]:
         return loss
 
     trainer = Trainer(model, summed_loss, options.lr, mesh["dp"])
-    say(f"{options.model}: {banner(options, trainer, batches)}")
+    say(f"{options.model}: {banner(trainer, batches, tp_layout(options, trainer))}")
     history = [step.metrics for step in steps(options, trainer, batches)]
     trainer.optimizer.state.clear()
 

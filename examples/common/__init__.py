@@ -1,1 +1,1 @@
-"""What the training examples share: processes, text, the optimizer step and its display."""
+"""What the training examples share: processes, text, the loop, its check and checkpoints."""

@@ -23,12 +23,17 @@ class Step(NamedTuple):
     last: bool
 
 
-def banner(options: Namespace, trainer: Trainer, batches: Batches) -> str:
+def banner(trainer: Trainer, batches: Batches, layout: str) -> str:
     parameters = list(trainer.model.parameters())
     return (
         f"{sum(p.numel() for p in parameters):,} parameters, {len(batches.tokens):,} tokens of "
-        f"text, {'aten' if options.stock else 'fused'} ops on {parameters[0].device.type}, "
-        f"FSDP {trainer.groups} x TP {dist.get_world_size() // trainer.groups}"
+        f"text, on {parameters[0].device.type}, FSDP {trainer.groups} x {layout}"
+    )
+
+
+def tp_layout(options: Namespace, trainer: Trainer) -> str:
+    return (
+        f"TP {dist.get_world_size() // trainer.groups}, {'aten' if options.stock else 'fused'} ops"
     )
 
 

@@ -33,18 +33,17 @@ def new_parser(description: str | None, steps: int, **defaults: float) -> argpar
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add, count, number = parser.add_argument, positive(int), positive(float)
-    add("--tp", type=count, help="ranks per tensor-parallel group (default: most that fit a node)")
     add("--steps", type=count, help=f"train until this step (default: {steps})")
     add("--seconds", type=number, help="stop after this long")
     add("--data", type=Path, nargs="+", action="extend", default=[], metavar="FILE",
         help="text to train on (default: Python's language reference)")  # fmt: skip
     add("--encoding", default="utf-8", help="of the --data files (default: %(default)s)")
-    add("--stock", action="store_true", help="use aten ops in place of the fused ones")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto")
     add("--prompt", help="start of the sample (default: the start of the text)")
     add("--seed", type=_seed, default=0, help="seed of all that is random (default: 0)")
+    rows = defaults.get("batch_size", "one for each data-parallel group")
+    add("--batch-size", type=count, help=f"sequences per step, over all ranks (default: {rows})")
     for flag, kind, text in [
-        ("--batch-size", count, "sequences per step, over all ranks"),
         ("--seq-len", count, "tokens per sequence"),
         ("--lr", number, "peak learning rate"),
         ("--print-every", count, "steps between lines of output"),
@@ -55,10 +54,32 @@ def new_parser(description: str | None, steps: int, **defaults: float) -> argpar
     return parser
 
 
+def add_counts(parser: argparse.ArgumentParser, *flags: tuple[str, int, str]) -> None:
+    """Adds flags that take a positive integer, each given as its name, default and help."""
+    for flag, default, text in flags:
+        parser.add_argument(
+            flag, type=positive(int), default=default, help=f"{text} (default: {default})"
+        )
+
+
+def add_tp_flags(parser: argparse.ArgumentParser) -> None:
+    add, count = parser.add_argument, positive(int)
+    add("--tp", type=count, help="ranks per tensor-parallel group (default: most that fit a node)")
+    add("--stock", action="store_true", help="use aten ops in place of the fused ones")
+
+
 def settle_steps(options: argparse.Namespace) -> argparse.Namespace:
     if options.steps is None and options.seconds is None:
         options.steps = options.default_steps
     return options
+
+
+def require_rows(batch_size: int, groups: int) -> None:
+    if batch_size < groups:
+        raise UsageError(
+            f"--batch-size {batch_size} leaves some of the {groups} data-parallel "
+            f"groups without a sequence. Use --batch-size {groups} or more."
+        )
 
 
 def new_mesh(options: argparse.Namespace, heads: int, device: torch.device) -> DeviceMesh:
@@ -73,9 +94,5 @@ def new_mesh(options: argparse.Namespace, heads: int, device: torch.device) -> D
         )
     if options.seq_len < tp:
         raise UsageError(f"--seq-len {options.seq_len} must be at least --tp ({tp})")
-    if options.batch_size < ranks // tp:
-        raise UsageError(
-            f"--batch-size {options.batch_size} leaves some of the {ranks // tp} data-parallel "
-            f"groups without a sequence. Use --batch-size {ranks // tp} or more."
-        )
+    require_rows(options.batch_size, ranks // tp)
     return init_device_mesh(device.type, (ranks // tp, tp), mesh_dim_names=("dp", "tp"))

@@ -146,13 +146,8 @@ class Llama(nn.Module):
         out: Tensor = self.output(self.norm(x, residual)[0], targets)
         return out
 
-    @torch.no_grad()
-    def generate(self, prompt: bytes, count: int, temperature: float = 0.7) -> bytes:
-        text = bytearray(prompt)
-        for _ in range(count):
-            window = text[-self.config.seq_len :]
-            # Attention is causal, so the padding does not reach the last real position.
-            tokens = torch.tensor([list(window.ljust(self.config.seq_len))])
-            logits = self(tokens.to(self.output.weight.device))[0, len(window) - 1]
-            text.append(int(torch.multinomial(torch.softmax(logits / temperature, -1), 1)))
-        return bytes(text)
+    def next_logits(self, tokens: Tensor) -> Tensor:
+        """The logits of the byte that follows `tokens`, of which there are at most seq_len."""
+        # Attention is causal, so the padding does not reach the last real position.
+        logits: Tensor = self(F.pad(tokens, (0, self.config.seq_len - len(tokens)))[None])
+        return logits[0, len(tokens) - 1]

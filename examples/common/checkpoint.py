@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from common.job import UsageError, gather, on_every_rank
 from common.trainer import Trainer
-from tiny_llama.model import Config
 
 # Written last, so a folder that lacks it is the remains of an interrupted save.
 _CONFIG = "config.json"
@@ -22,12 +20,12 @@ _KEEP = 2
 
 
 class Checkpoints:
-    """A folder of step-N folders, which all ranks can reach."""
+    """A folder of step-N folders, which all ranks can reach. `config` has flags as its keys."""
 
-    def __init__(self, folder: Path, trainer: Trainer, config: Config) -> None:
+    def __init__(self, folder: Path, trainer: Trainer, config: dict[str, int]) -> None:
         self.folder = folder
         self._trainer = trainer
-        self._config = asdict(config)
+        self._config = config
 
     def resume(self) -> int:
         """Loads the newest checkpoint and returns its step, or 0 if there is none."""

@@ -1,11 +1,11 @@
-"""--check: rank 0 trains an unsharded model on aten ops beside the real one."""
+"""--check: rank 0 trains an unsharded model beside the real one."""
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from common.job import UsageError, on_every_rank, whole
 from common.trainer import Metrics, Trainer
-from tiny_llama.model import Llama
 
 # Relative. AdamW hides a gradient that is wrong by a factor, so the norm is compared too.
 TOLERANCES = Metrics(loss=1e-4, grad_norm=1e-3)
@@ -15,7 +15,7 @@ _STEPS_PER_STRETCH = 20
 
 
 class Check:
-    def __init__(self, trainer: Trainer, reference: Llama) -> None:
+    def __init__(self, trainer: Trainer, reference: nn.Module) -> None:
         self._trainer = trainer
         self._reference = Trainer(reference, reference, trainer.lr)
         self.steps = 0
@@ -45,6 +45,6 @@ class Check:
             if not errors[index] <= TOLERANCES[index]:
                 raise UsageError(
                     f"check failed at step {step}: {name} is {got[index]:.6f}, but "
-                    f"{expected[index]:.6f} in one process on aten ops"
+                    f"{expected[index]:.6f} in one process"
                 )
         self.worst = Metrics(*map(max, self.worst, errors))
