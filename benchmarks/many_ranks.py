@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.harness import Figure, Row, Settings, peak_memory
-from benchmarks.sequence_kernels import CASES, bytes_sent
+from benchmarks.sequence_kernels import CASES, bytes_sent, step_of
 
 
 def run(settings: Settings) -> Iterator[Row]:
@@ -17,12 +17,12 @@ def run(settings: Settings) -> Iterator[Row]:
         for ranks in (2, 4) if settings.quick else (2, 4, 8, 16, 32, 64):
             dist.init_process_group("fake", store=FakeStore(), rank=ranks // 2, world_size=ranks)
             mesh = init_device_mesh(settings.device, (ranks,))
-            rules, name = case.rules(), f"{case.name}, {ranks} ranks"
+            sides, name = case.sides(), f"{case.name}, {ranks} ranks"
             if ranks > 4:  # there are no more heads to trade for
-                del rules["traded"]
-            steps = {side: case.step(rule, case.shard(short, mesh)) for side, rule in rules.items()}
+                del sides["traded"]
+            steps = {side: step_of(it, case.shard(short, mesh)) for side, it in sides.items()}
             sent = {side: Figure(bytes_sent(step, mesh), "B") for side, step in steps.items()}
-            longer = bytes_sent(case.step(rules["ours"], case.shard(long, mesh)), mesh)
+            longer = bytes_sent(step_of(sides["ours"], case.shard(long, mesh)), mesh)
             note = f"4x the length: {longer / sent['ours'].value:.2f}x"
             yield Row(f"{name}: sent", sent, note=note)
             yield Row(

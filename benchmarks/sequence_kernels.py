@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtensor_rules as dr
+from dtensor_rules.sharding.internals import callee_of
 
 _CHUNK = 64
 
@@ -56,14 +57,17 @@ class Case:
     clause: str
     shapes: tuple[tuple[int | None, ...], ...]
 
-    def rules(self) -> dict[str, str]:
-        like = f"like {self.patterns[0]}"
-        plain = self.patterns.replace("last[", "[")
-        return {
+    def sides(self) -> dict[str, Callable[..., Any]]:
+        whole = f"{self.patterns.replace('last[', '[')}; like {self.patterns[0]}; whole s"
+        rules = {
             "ours": f"{self.patterns}; {self.clause}",
-            "gathered": f"{plain}; whole s, h; {like}",
-            "traded": f"{plain}; whole s; {like}",
+            "gathered": f"{whole}, h",
+            "traded": whole,
         }
+        sides = {side: dr.wrap(self.kernel, rule, mutates=()) for side, rule in rules.items()}
+        # On two ranks a gather can cost as few bytes, and the planner would take it.
+        callee_of(sides["traded"]).forced_choices = ["h"]
+        return sides
 
     def tensors(self, length: int, device: str) -> list[Tensor]:
         shapes = ([size or length for size in shape] for shape in self.shapes)
@@ -78,17 +82,17 @@ class Case:
             made.append(DTensor.from_local(tensor.contiguous(), mesh, [placement]))
         return made
 
-    def step(self, rule: str | None, tensors: list[Any]) -> Callable[[], list[Any]]:
-        """Forward and backward. It gives the first result, and the first argument's gradient."""
-        function = self.kernel if rule is None else dr.wrap(self.kernel, rule, mutates=())
-        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
 
-        def run() -> list[Any]:
-            out = function(*leaves)
-            out = out[0] if isinstance(out, tuple) else out
-            return [out, torch.autograd.grad(out, leaves, tensors[0])[0]]
+def step_of(function: Callable[..., Any], tensors: list[Any]) -> Callable[[], list[Any]]:
+    """Forward and backward. It gives the first result, and the first argument's gradient."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
 
-        return run
+    def run() -> list[Any]:
+        out = function(*leaves)
+        out = out[0] if isinstance(out, tuple) else out
+        return [out, torch.autograd.grad(out, leaves, tensors[0])[0]]
+
+    return run
 
 
 _HEADS = (4, None, 64)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from benchmarks.harness import Figure, Row, Settings, assert_close, peak_memory, race
-from benchmarks.sequence_kernels import CASES, bytes_sent
+from benchmarks.sequence_kernels import CASES, bytes_sent, step_of
 
 
 def _most(value: float, device: str) -> Figure:
@@ -27,8 +27,8 @@ def run(settings: Settings) -> Iterator[Row]:
     mesh = init_device_mesh(device, (2,))
     for case in (case for case in CASES if settings.wants(case.name)):
         tensors = case.tensors(length, device)
-        shards, alone = case.shard(tensors, mesh), case.step(None, tensors)
-        steps = {name: case.step(rule, shards) for name, rule in case.rules().items()}
+        shards, alone = case.shard(tensors, mesh), step_of(case.kernel, tensors)
+        steps = {name: step_of(function, shards) for name, function in case.sides().items()}
         expected = alone()
         for name, step in steps.items():
             assert_close([t.full_tensor() for t in step()], expected, f"{case.name}, {name}")
