@@ -11,7 +11,7 @@
 namespace dtensor_rules {
 namespace {
 
-constexpr std::string_view kFix =
+constexpr std::string_view kCarryFix =
     "Write carry state along s. `per cu` may follow, and then `last if flag`.";
 
 std::vector<size_t> last_results(const Rule& rule) {
@@ -56,15 +56,15 @@ class CarryClause final : public Clause {
  public:
   void parse(Cursor& cursor) override {
     cursor.take();
-    parse_names(cursor, states_, ",", Mention::Role::kOperand, kFix);
-    cursor.expect("along", kFix);
-    settle(cursor, factor_, cursor.name("a factor", kFix));
+    parse_names(cursor, states_, ",", Mention::Role::kOperand, kCarryFix);
+    cursor.expect("along", kCarryFix);
+    settle(cursor, factor_, cursor.name("a factor", kCarryFix));
     if (cursor.accept("per")) {
-      settle(cursor, bounds_, cursor.name("the name of an argument", kFix));
+      settle(cursor, bounds_, cursor.name("the name of an argument", kCarryFix));
     }
     if (cursor.accept("last")) {
-      cursor.expect("if", kFix);
-      settle(cursor, flag_, cursor.name("the name of a bool argument", kFix));
+      cursor.expect("if", kCarryFix);
+      settle(cursor, flag_, cursor.name("the name of a bool argument", kCarryFix));
       if (cursor.accept("else")) {
         cursor.expect("nothing", "Write else nothing if the kernel then returns one result less.");
         omitted_ = true;

@@ -9,7 +9,7 @@
 namespace dtensor_rules {
 namespace {
 
-constexpr std::string_view kFix =
+constexpr std::string_view kHaloFix =
     "Write halo s(3, 0) for 3 positions before and none after, or halo s(all, 0) of k, v.";
 
 struct Widths {
@@ -20,7 +20,8 @@ struct Widths {
 };
 
 std::optional<int64_t> parse_width(Cursor& cursor) {
-  return cursor.accept("all") ? std::nullopt : std::optional(parse_count(cursor, "a width", kFix));
+  return cursor.accept("all") ? std::nullopt
+                              : std::optional(parse_count(cursor, "a width", kHaloFix));
 }
 
 // The halo of a dim is whole steps of the factor, which must therefore lie one after the other.
@@ -49,14 +50,14 @@ class HaloClause final : public Clause {
   void parse(Cursor& cursor) override {
     const size_t at = cursor.take().at;
     Widths& halo = cursor.add(halos_, kMaxPatterns, "halos", at);
-    halo.factor = cursor.name("a factor", kFix);
-    cursor.expect("(", kFix);
+    halo.factor = cursor.name("a factor", kHaloFix);
+    cursor.expect("(", kHaloFix);
     halo.before = parse_width(cursor);
-    cursor.expect(",", kFix);
+    cursor.expect(",", kHaloFix);
     halo.after = parse_width(cursor);
-    cursor.expect(")", kFix);
+    cursor.expect(")", kHaloFix);
     if (cursor.accept("of")) {
-      parse_names(cursor, halo.of, ",", Mention::Role::kOperand, kFix);
+      parse_names(cursor, halo.of, ",", Mention::Role::kOperand, kHaloFix);
     }
   }
 

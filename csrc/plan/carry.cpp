@@ -1,7 +1,6 @@
 #include "plan/carry.h"
 
 #include <algorithm>
-#include <ranges>
 
 namespace dtensor_rules {
 
@@ -35,7 +34,7 @@ std::vector<Move> carry_moves(const Problem& problem, const Mesh& mesh, const Sp
   }
   std::vector<Move> moves;
   const Line line = line_of(split, carry.factor);
-  for (const int mesh_dim : line.mesh_dims | std::views::reverse) {
+  for (const int mesh_dim : line.innermost_first()) {
     const auto ranks = static_cast<double>(mesh[mesh_dim]);
     Move& move = moves.emplace_back();
     move.kind = carry.at_once() ? Move::Kind::kAllGather : Move::Kind::kShift;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
 #include <utility>
 
 namespace dtensor_rules {
@@ -118,7 +117,7 @@ std::vector<Hop> find_hops(const Halo& halo, const Mesh& mesh, int64_t index) {
   std::vector<Parcel> parcels{{index, false, {0, held}}, {index, true, {0, held}}};
   std::vector<Hop> hops;
   int64_t stride = 1;
-  for (const int mesh_dim : halo.line.mesh_dims | std::views::reverse) {
+  for (const int mesh_dim : halo.line.innermost_first()) {
     const int64_t ranks = mesh[mesh_dim];
     const int64_t span = stride * ranks;
     Hop hop{mesh_dim, held, {}, Shape(ranks), Shape(ranks)};

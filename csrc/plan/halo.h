@@ -28,6 +28,9 @@ struct Line {
   std::vector<int> mesh_dims;  // outermost first
 
   bool operator==(const Line&) const = default;
+  [[nodiscard]] std::vector<int> innermost_first() const {
+    return {mesh_dims.rbegin(), mesh_dims.rend()};
+  }
   [[nodiscard]] int64_t count(const Mesh& mesh) const;
   [[nodiscard]] int64_t index(const Mesh& mesh, const Coordinate& coordinate) const;
   // The part of `length` elements that the rank with this index holds.

@@ -7,7 +7,6 @@
 namespace dtensor_rules {
 namespace {
 
-using Role = Matrices::Role;
 using Stage = CarryStep::Stage;
 
 // Whether the tensor has the factor once, in a dim that can be unflattened to show it. A column's
@@ -90,24 +89,26 @@ Matrices matrices_of(const BoundPattern& bound, const Carry& carry, const std::v
   std::vector<int> factors;  // by axis
   const auto role_of = [&](const Extent& extent) {
     if (extent.factor != kNoFactor && extent.factor == carry.column) {
-      return Role::kColumn;
+      return Matrices::Role::kColumn;
     }
-    return std::ranges::count(batch, extent.factor) > 0 ? Role::kBatch : Role::kRow;
+    return std::ranges::count(batch, extent.factor) > 0 ? Matrices::Role::kBatch
+                                                        : Matrices::Role::kRow;
   };
   for (int dim = 0; std::cmp_less(dim, bound.dims.size()); ++dim) {
     const std::vector<Extent>& extents = bound.dims[dim].extents;
-    if (std::ranges::all_of(extents, [&](const Extent& it) { return role_of(it) == Role::kRow; })) {
+    if (std::ranges::all_of(
+            extents, [&](const Extent& it) { return role_of(it) == Matrices::Role::kRow; })) {
       made.axes.push_back({dim});
       factors.push_back(kNoFactor);
       continue;
     }
     for (const Extent& extent : extents) {
-      const Role role = role_of(extent);
-      const bool fixed = role != Role::kColumn && extent.size;
+      const Matrices::Role role = role_of(extent);
+      const bool fixed = role != Matrices::Role::kColumn && extent.size;
       const auto size =
           fixed && extent.factor != kNoFactor ? local_sizes[extent.factor] : extent.size;
       made.axes.push_back({dim, role, fixed ? size : std::nullopt});
-      factors.push_back(role == Role::kBatch ? extent.factor : kNoFactor);
+      factors.push_back(role == Matrices::Role::kBatch ? extent.factor : kNoFactor);
     }
   }
   made.order.resize(made.axes.size());

@@ -3,7 +3,6 @@
 #include <ATen/ops/cat.h>
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 #include "runtime/symbols.h"
@@ -127,7 +126,7 @@ void Carrier::probe() {
 at::Tensor Carrier::hand_over(at::Tensor message, int64_t from, Peers& peers) const {
   int64_t holder = from;
   int64_t stride = 1;
-  for (const int mesh_dim : carried_->line.mesh_dims | std::views::reverse) {
+  for (const int mesh_dim : carried_->line.innermost_first()) {
     const int64_t ranks = rank_->mesh[mesh_dim];
     const auto place = [&](int64_t index) { return index / stride % ranks; };
     const int64_t next = holder + (place(from + 1) - place(holder)) * stride;

@@ -2,7 +2,6 @@
 
 #include <ATen/ops/cat.h>
 
-#include <ranges>
 #include <vector>
 
 #include "runtime/collectives.h"
@@ -54,9 +53,10 @@ at::Tensor fold(const at::Tensor& wide, const Route& route, const LocalMesh& mes
                              take(wide, dim, {middle.end, route.widened.length()})},
                             dim)
                         .movedim(dim, 0);
-  for (const Hop& hop : route.hops | std::views::reverse) {
+  for (size_t i = route.hops.size(); i-- > 0;) {
+    const Hop& hop = route.hops[i];
     const at::Tensor back = collectives::exchange(held, hop.received, hop.sent, mesh, hop.mesh_dim);
-    held = &hop == route.hops.data() ? own.movedim(dim, 0) : zeros(back, 0, hop.held);
+    held = i == 0 ? own.movedim(dim, 0) : zeros(back, 0, hop.held);
     Size next = 0;
     for (const Interval& part : hop.rows) {
       take(held, 0, part).add_(take(back, 0, {next, next + part.length()}));

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <array>
-#include <ranges>
 #include <utility>
 
 #include "runtime/carry.h"
@@ -169,7 +168,7 @@ void Carrier::fold(Peers& peers) {
                .sum(1);
   }
   maps = maps.unsqueeze(0);
-  for (const int mesh_dim : carried_->line.mesh_dims | std::views::reverse) {
+  for (const int mesh_dim : carried_->line.innermost_first()) {
     maps = peers.all_gather(maps, mesh_dim).flatten(0, 1);
   }
 

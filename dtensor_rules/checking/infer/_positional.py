@@ -135,13 +135,18 @@ class Proposals:
         return f"halo {self._factor}({before}, {after})"
 
     def halos(self) -> Iterator[Draft]:
-        """One without `of` that reaches the end would only make every rank do all the work."""
+        """One without `of` that reaches the end would only make every rank do all the work.
+
+        An operand that is read from end to end has no window: its dim is `_`.
+        """
         old = halos_along(self._draft, self._factor)
         reading = [name for name, reach in self.reaches.items() if reach != Reach()]
         if not reading or any(reach.wraps for reach in self.reaches.values()):
             return
         draft = self._draft.without(*(it.string for it in old))
         halo = self._halo(reading, self._size - 2 if old else self._size // 2)
+        if not old and halo.endswith("(all, all)"):
+            return
         named = [name for it in old if it[4] for name in it[4].split(", ")]
         if not named and (old or "all" not in halo):
             yield from self._with_bounds(draft.with_clause(halo), ())
