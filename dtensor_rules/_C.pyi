@@ -168,6 +168,7 @@ class LocalMesh:
         coordinate: Sequence[int] | None,
         names: Sequence[str],
         groups: Sequence[str],
+        rising: bool,
         /,
     ) -> None: ...
 

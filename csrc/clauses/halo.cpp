@@ -134,6 +134,9 @@ class HaloClause final : public Clause {
         }
       }
       if (halo.of.empty()) {
+        if (std::ranges::count(rule.clause_words, "random") > 0) {
+          close(factor.whole_because, "two ranks would draw for each position of its halo");
+        }
         factor.reach = reach;
         for (BoundPattern& result : problem.results) {
           add_reach(problem, result, reach);

@@ -58,8 +58,11 @@ bool can_be_column(const Rule& rule, const Problem& problem, const LinearGroup& 
          });
 }
 
-std::string why_in_turn(const Problem& problem, const LinearGroup& group) {
+std::string why_in_turn(const Rule& rule, const Problem& problem, const LinearGroup& group) {
   std::string reason;
+  if (std::ranges::count(rule.clause_words, "random") > 0) {
+    close(reason, "the map of a shard would come from other random numbers than its values");
+  }
   if (problem.carry.states.size() > 1) {
     close(reason, "there are several states");
   }
@@ -130,7 +133,7 @@ void choose_form(const Rule& rule, Problem& problem) {
     if (std::ranges::count(group.names, state.name) == 0 || values.empty()) {
       continue;
     }
-    carry.in_turn_because = why_in_turn(problem, group);
+    carry.in_turn_because = why_in_turn(rule, problem, group);
     std::vector<int> batch;
     int column = kNoFactor;
     const auto weight = [&](int factor) {

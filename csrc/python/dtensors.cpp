@@ -25,13 +25,14 @@ void bind_meshes(py::module_& m) {
   py::class_<LocalMesh, std::shared_ptr<LocalMesh>>(m, "LocalMesh")
       .def(py::init([](py::object device_mesh, Mesh shape,
                        const std::optional<Coordinate>& coordinate, std::vector<std::string> names,
-                       std::vector<std::string> groups) {
+                       std::vector<std::string> groups, bool rising) {
         Coordinate place = coordinate.value_or(Coordinate(shape.size()));
         return LocalMesh{{std::move(shape), std::move(place)},
                          std::move(names),
                          std::move(groups),
                          coordinate.has_value(),
-                         keep(std::move(device_mesh))};
+                         keep(std::move(device_mesh)),
+                         rising};
       }))
       .def_readonly("shape", &LocalMesh::mesh)
       .def_readonly("coordinate", &LocalMesh::coordinate)

@@ -39,6 +39,12 @@ void Carrier::run(CarryStep::Stage stage, Peers& peers) {
       }
       break;
     case Stage::kMap:
+      // Such a recurrence need only be linear over the reals, so its map is no complex matrix.
+      in_turn_ = !carried_->states[0].operand && returned_state(0, results).is_complex();
+      if (in_turn_) {
+        receive(peers);
+        break;
+      }
       from_values_ = std::move(results);
       ask_for_map(carried_->states[0].operand ? given_state(0) : returned_state(0, from_values_),
                   /*with_values=*/false);
@@ -47,7 +53,12 @@ void Carrier::run(CarryStep::Stage stage, Peers& peers) {
       ask_for_map(given_state(0), /*with_values=*/true);
       break;
     case Stage::kFold:
-      fold(peers);
+      if (in_turn_) {
+        pass_on(peers);
+        share_last(peers);
+      } else {
+        fold(peers);
+      }
   }
 }
 
@@ -73,6 +84,18 @@ at::Tensor& Carrier::returned_state(size_t index, std::vector<Result>& among) co
                                state.shape.size(), " dims. Correct the rule."));
   }
   return found->tensor;
+}
+
+// Empty if what the kernel returned can take the place of what it took.
+std::string Carrier::misfit(size_t index, const at::Tensor& took,
+                            const at::Tensor& returned) const {
+  if (c10::canCast(returned.scalar_type(), took.scalar_type())) {
+    return "";
+  }
+  return concat("took ", carried_->states[index].name, " as ",
+                c10::getDtypeNames(took.scalar_type()).first, ", and returned it as ",
+                c10::getDtypeNames(returned.scalar_type()).first,
+                ". Pass it with that dtype, as the next rank will get it.");
 }
 
 void Carrier::set_state(size_t index, const at::Tensor& state) {
@@ -168,8 +191,10 @@ void Carrier::receive(Peers& peers) {
   }
 }
 
+// A fault is raised only after the hand-overs, so that later ranks come to raise it too.
 void Carrier::pass_on(Peers& peers) {
   std::vector<at::Tensor> messages;
+  std::string fault;
   for (size_t i = 0; i < blanks_.size(); ++i) {
     at::Tensor& last = returned_state(i, results);
     const at::Tensor zero = last.new_zeros({});
@@ -185,17 +210,32 @@ void Carrier::pass_on(Peers& peers) {
     }
     blanks_[i] = blanks_[i].defined() ? blanks_[i] : message.detach().slice(0, 0, 0);
     const Shape found = to_shape(message.sym_sizes().slice(1));
-    if (const Shape due = to_shape(blanks_[i].sym_sizes().slice(1)); found != due) {
-      throw ContractError(concat("took ", carried_->states[i].name, " with shape ", due,
-                                 ", and returned it with shape ", found,
-                                 ". Only a state that keeps its shape can be carried."));
+    Shape due = to_shape(blanks_[i].sym_sizes().slice(1));
+    if (found != due) {
+      close(fault, "took ", carried_->states[i].name, " with shape ", due,
+            ", and returned it with shape ", found,
+            ". Only a state that keeps its shape can be carried.");
     }
-    messages.push_back(message.to(blanks_[i].scalar_type()));
+    close(fault, misfit(i, blanks_[i], message));
+    due.insert(due.begin(), 1);
+    messages.push_back(fault.empty() ? message.to(blanks_[i].scalar_type())
+                                     : blanks_[i].new_zeros_symint(to_symints(due)));
   }
   for (int64_t from = index_; from + 1 < count_; ++from) {
     for (size_t i = 0; i < blanks_.size(); ++i) {
       hand_over(from == index_ ? messages[i] : blanks_[i], from, peers);
     }
+  }
+  if (!fault.empty()) {
+    throw ContractError(fault);
+  }
+}
+
+// For a plan that was to run at once, and so expects a replica unless segments have rows.
+void Carrier::share_last(Peers& peers) {
+  at::Tensor& last = returned_state(0, results);
+  for (size_t i = 0; i < carried_->line.mesh_dims.size() && !carried_->bounds; ++i) {
+    last = peers.all_reduce(last, Pending::kSum, carried_->line.mesh_dims[i]);
   }
 }
 

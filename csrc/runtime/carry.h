@@ -2,6 +2,7 @@
 // the collectives of Peers, so autograd gives the backward pass.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "program/carry.h"
@@ -34,6 +35,8 @@ class Carrier {
 
   [[nodiscard]] at::Tensor given_state(size_t index) const;
   at::Tensor& returned_state(size_t index, std::vector<Result>& among) const;
+  [[nodiscard]] std::string misfit(size_t index, const at::Tensor& took,
+                                   const at::Tensor& returned) const;
   void set_state(size_t index, const at::Tensor& state);
   // Each is shaped to broadcast along the first dim of `state`.
   [[nodiscard]] Segments segments(const at::Tensor& state) const;
@@ -42,6 +45,7 @@ class Carrier {
   void probe();
   void receive(Peers& peers);
   void pass_on(Peers& peers);
+  void share_last(Peers& peers);
   at::Tensor hand_over(at::Tensor message, int64_t from, Peers& peers) const;
 
   // At once: linear_carry.cpp.
@@ -58,6 +62,7 @@ class Carrier {
   std::vector<Result> from_values_;  // the results of a call before the one for the map
   c10::SymInt columns_ = 1;          // of the values
   c10::SymInt rows_ = 1;             // of the state, for one segment
+  bool in_turn_ = false;             // against the plan, as the first call returned a complex state
 };
 
 }  // namespace dtensor_rules

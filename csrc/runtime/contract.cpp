@@ -124,10 +124,11 @@ void Frame::check_writes(const std::vector<at::Tensor>& written) {
     for (const TensorArgument& other : program().plan().call().tensors) {
       mutates += other.mutated() && other.index <= 0 ? "'" + other.parameter + "', " : "";
     }
+    const char* const shared = carrier_ ? "a carry may pass to more than one call"
+                                        : "ranks with other shards of the work hold too";
     throw ContractError(concat(
         "wrote to ", tensor.label(), ", which ",
-        moves || substitutes_.contains(i) ? "it got as a moved copy"
-                                          : "ranks with other shards of the work hold too",
+        moves || substitutes_.contains(i) ? "it got as a moved copy" : shared,
         ". Say so: wrap(..., mutates=[", mutates, "'", tensor.parameter, "']), or add '; scratch ",
         tensor.name, "' to the rule if nobody reads it afterwards."));
   };

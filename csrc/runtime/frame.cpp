@@ -37,6 +37,12 @@ Executable::Executable(std::shared_ptr<const Program> program, std::vector<Site>
       sites(share(std::move(sites), *this->program, traced)),
       site(this->sites.at(0)),
       traced(traced) {
+  if (this->program->exchanges() && !site->mesh->rising) {
+    throw ShardingError(
+        site->name +
+        ": a halo or a carry needs a mesh whose ranks rise along each dim, as those of a process "
+        "group do. Build the mesh with init_device_mesh, or sort its ranks.");
+  }
   const Call& call = this->program->plan().call();
   auto paths = std::make_shared<Paths>();
   for (const OperandSteps& operand : this->program->operands()) {

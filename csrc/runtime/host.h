@@ -23,6 +23,7 @@ struct LocalMesh : Rank {
   std::vector<std::string> groups;  // the names of the process groups, by mesh dim
   bool inside = true;               // a rank outside the mesh has the coordinate of the first
   Handle device_mesh;
+  bool rising = true;  // along each mesh dim, as the ranks of a process group do
   // Set only in the copy that one traced call has: see collectives::after_witness.
   std::shared_ptr<at::Tensor> witness = nullptr;
   bool witnesses_gradients = false;  // the call's function may be idle on some ranks

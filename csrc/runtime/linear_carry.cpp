@@ -4,6 +4,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/eye.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
 #include <array>
@@ -16,6 +17,8 @@ namespace dtensor_rules {
 namespace {
 
 using Role = Matrices::Role;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
 
 // A tensor's axes, which turn it into matrices and others like it back.
 class Axes {
@@ -99,10 +102,37 @@ at::Tensor wide(const at::Tensor& tensor) {
   return tensor.to(c10::promoteTypes(tensor.scalar_type(), at::kFloat));
 }
 
+// baddbmm, whose backward keeps its dtype too: a compiler traces that under the forward's autocast.
+struct AffineMap : torch::autograd::Function<AffineMap> {
+  static constexpr bool is_traceable = true;  // NOLINT(readability-identifier-naming)
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& offset,
+                            const at::Tensor& map, const at::Tensor& start) {
+    context->save_for_backward({map, start});
+    return at::baddbmm(offset, map, start);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const c10::impl::ExcludeDispatchKeyGuard exact(c10::autocast_dispatch_keyset);
+    const variable_list saved = context->get_saved_variables();
+    const at::Tensor& gradient = gradients[0];
+    return {gradient, gradient.bmm(saved[1].mH()), saved[0].mH().bmm(gradient)};
+  }
+};
+
 // What a part makes of the state `start`: B + M start.
 at::Tensor apply_map(const at::Tensor& offset, const at::Tensor& map, const at::Tensor& start) {
   const at::ScalarType type = c10::promoteTypes(offset.scalar_type(), start.scalar_type());
-  return at::baddbmm(offset.to(type), map.to(type), start.to(type));
+  return AffineMap::apply(offset.to(type), map.to(type), start.to(type));
+}
+
+// The rows of other segments have zeros in `map`, and a start that is not finite must spare them.
+at::Tensor apply_map_to_segment(const at::Tensor& offset, const at::Tensor& map,
+                                const at::Tensor& start) {
+  const at::Tensor finite = start.isfinite();
+  const at::Tensor mapped = apply_map(offset, map, start.where(finite, 0));
+  const at::Tensor spoiled = start.detach().mul(0).sum(1, /*keepdim=*/true);
+  return mapped.add(spoiled.where(map.any(2, /*keepdim=*/true), 0));
 }
 
 }  // namespace
@@ -157,6 +187,11 @@ void Carrier::fold(Peers& peers) {
   };
 
   const at::Tensor returned = returned_state(0, results);
+  if (const at::Tensor given = given_state(0); given.defined()) {
+    if (const std::string fault = misfit(0, given, returned); !fault.empty()) {
+      throw ContractError(fault);
+    }
+  }
   const size_t last =
       std::ranges::find(results, carried_->states[0].result, &Result::index) - results.begin();
   const auto [offset, map] = parts_of(last);
@@ -172,12 +207,13 @@ void Carrier::fold(Peers& peers) {
     maps = peers.all_gather(maps, mesh_dim).flatten(0, 1);
   }
 
+  const auto apply = carried_->bounds ? apply_map_to_segment : apply_map;
   at::Tensor start;  // of this rank's part; undefined for the first
   at::Tensor state;
   const std::vector<at::Tensor> parts = wide(maps).unbind(0);
   for (int64_t rank = 0; rank < (carried_->bounds ? index_ : count_); ++rank) {
     const std::vector<at::Tensor> two = parts[rank].split_with_sizes_symint({columns_, rows_}, 2);
-    state = rank == 0 ? two[0] : apply_map(two[0], two[1], state);
+    state = rank == 0 ? two[0] : apply(two[0], two[1], state);
     start = rank + 1 == index_ ? state : start;
   }
   for (size_t i = 0; i < results.size(); ++i) {
@@ -185,7 +221,7 @@ void Carrier::fold(Peers& peers) {
     at::Tensor matrices = state;
     if (i != last || carried_->bounds) {
       const auto [own, gain] = parts_of(i);
-      matrices = start.defined() ? apply_map(own, gain, start) : own;
+      matrices = start.defined() ? apply(own, gain, start) : own;
     }
     const at::ScalarType type = (padded ? result : from_values_[i].tensor).scalar_type();
     result = Axes(carried_->results[results[i].index], result).from_matrices(matrices.to(type));

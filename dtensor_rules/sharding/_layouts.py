@@ -104,7 +104,10 @@ def _known(mesh: DeviceMesh) -> _KnownMesh:
     if known is None:
         names = list(mesh.mesh_dim_names or map(str, range(mesh.ndim)))
         groups = dtensor.group_names(mesh)
-        known = _KnownMesh(_C.LocalMesh(mesh, mesh.shape, mesh.get_coordinate(), names, groups))
+        with tracing.outside_the_trace():
+            rising = all(bool(mesh.mesh.diff(dim=dim).gt(0).all()) for dim in range(mesh.ndim))
+        local = _C.LocalMesh(mesh, mesh.shape, mesh.get_coordinate(), names, groups, rising)
+        known = _KnownMesh(local)
         _remember(_meshes, id(mesh), known)
     return known
 

@@ -43,6 +43,11 @@ def no_empty_segments(x, w, cu):
     return kernels.packed_conv(x, w, cu)
 
 
+def from_one(x, h=None):
+    out = x.cumsum(0) + (1 if h is None else h)
+    return out, out[-1]
+
+
 def one_state(x, h, cu):
     outs = []
     for position, step in enumerate(x):
@@ -110,7 +115,19 @@ def edit(rule, old, new):
             kernels.attention,
             edit(kernels.ATTENTION, "s of k", "s"),
             (*HEADS, CU, CU),
-            r"`cu_k = bounds\(s of k\)`",
+            r"\A(?!(?s:.*)in cu_q go)(?s:.*)`cu_k = bounds\(s of k\)`",
+        ),
+        (
+            grouped,
+            "x[(s 2) _] -> [(s 2) _]; offs = bounds(s)",
+            (randn(14, 3), randn(4, 3, 5), CU[1:]),
+            "steps of s, which has 7, but offs reaches 14",
+        ),
+        (
+            from_one,
+            "x[s c], h[c] -> [s c], last[c]; carry h along s; linear x+h",
+            (randn(14, 2), randn(2)),
+            "h=None gives other results than zeros",
         ),
         (squashed, kernels.DELTA + kernels.LINEAR, DELTA, r"not linear in v\+state.*in turn"),
         (

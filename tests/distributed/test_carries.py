@@ -108,6 +108,15 @@ def test_a_linear_carry_folds_in_float32(mesh):
 
 
 @pytest.mark.distributed(world_size=4)
+def test_autocast_spares_the_gradient_of_the_fold(mesh):
+    wrapped = dr.wrap(kernels.delta, kernels.DELTA + kernels.LINEAR)
+    arguments = [(t.float(), place) for t, place in delta_arguments(mesh)]
+    for function in (wrapped, compiled(wrapped)):
+        with torch.autocast(mesh.device_type, torch.bfloat16):
+            compare(function, kernels.delta, mesh, *arguments)
+
+
+@pytest.mark.distributed(world_size=4)
 @pytest.mark.parametrize("linear", ["", kernels.LINEAR])
 def test_a_state_that_is_returned_on_request(mesh, linear):
     def terse(q, k, v, state=None, final=False):
@@ -127,7 +136,8 @@ def test_a_state_that_is_returned_on_request(mesh, linear):
 
 
 @pytest.mark.distributed(world_size=2)
-def test_a_recurrence_may_draw_random_numbers(mesh):
+@pytest.mark.parametrize("linear", ["", "; linear x+h"])
+def test_a_recurrence_may_draw_random_numbers(mesh, linear):
     def noisy(x, h):
         keep = torch.rand_like(x)
         outs, h = [], torch.zeros_like(x[0]) if h is None else h
@@ -142,7 +152,52 @@ def test_a_recurrence_may_draw_random_numbers(mesh):
         return pair[1] * h + pair[0]
 
     x = randn(40, 2, device=mesh.device_type)
-    rule = "x[s c], h[c] -> [s c], last[c], [s c]; carry h along s; random"
+    rule = "x[s c], h[c] -> [s c], last[c], [s c]; carry h along s; random" + linear
     out, _, keep = dr.wrap(noisy, rule)(spread(x, mesh, Shard(0)), None)
     assert_same(out, replay(x, keep.full_tensor()))
     assert len(keep.full_tensor().unique()) == x.numel()
+
+
+def rotating(x, angle, h):
+    """The state is complex, and the result real."""
+    outs, h = [], 0 if h is None else h
+    for step in x:
+        h = torch.polar(torch.full_like(angle, 0.95), angle) * h + step
+        outs.append(h.real)
+    return torch.stack(outs), h
+
+
+ROTATING = "x[s c], angle[c], h[c] -> [s c], last[c]; carry h along s"
+
+
+@pytest.mark.distributed(world_size=4)
+@pytest.mark.parametrize("linear", ["", "; linear x+h"])
+def test_a_complex_state(mesh, linear):
+    wrapped = dr.wrap(rotating, ROTATING + linear)
+    wrapped.callee.forced_choices = ["s"]
+    arguments = (randn(14, 2), Shard(0)), (randn(2), R)
+    for function in (wrapped, wrapped, compiled(wrapped)):
+        compare(function, rotating, mesh, *arguments, None)
+    compare(wrapped, rotating, mesh, *arguments, (randn(2) * (1 + 2j), R))
+    with pytest.raises(dr.ShardingError, match="took h as float64, and returned it as complex128"):
+        wrapped(*lay_out(mesh, (*arguments, (randn(2), R)))[1])
+    compare(wrapped, rotating, mesh, *arguments, None)
+
+
+@pytest.mark.distributed(world_size=4)
+@pytest.mark.parametrize("linear", ["", kernels.LINEAR])
+def test_an_overflow_stays_in_its_document(mesh, linear):
+    """The first document reaches the second rank, where one begins that reaches the last."""
+    q, k, v = (randn(32, 1, 2, seed=i) for i in range(3))
+    v[1] = torch.inf
+    cu = torch.tensor([0, 11, 29, 32], device=mesh.device_type)
+    wholes, shards = lay_out(mesh, [*((t, Shard(0)) for t in (q, k, v)), None, cu])
+    wrapped = dr.wrap(kernels.packed_delta, f"{kernels.PACKED_DELTA} per cu{linear}")
+    wrapped.callee.forced_choices = ["s"]
+    out, last = (t.full_tensor() for t in wrapped(*shards))
+    due_out, due_last = kernels.packed_delta(*wholes)
+    assert not out[1:11].isfinite().any() and not last[0].isfinite().any()
+    torch.testing.assert_close((out[11:], last[1:]), (due_out[11:], due_last[1:]))
+    found = torch.autograd.grad(out[11:].sum(), shards[:3])
+    due = torch.autograd.grad(due_out[11:].sum(), wholes[:3])
+    torch.testing.assert_close([t.full_tensor()[11:] for t in found], [t[11:] for t in due])

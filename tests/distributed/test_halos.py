@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed.tensor import Shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
 import dtensor_rules as dr
 from tests import long_kernels as kernels
@@ -78,3 +79,22 @@ def test_a_kernel_with_a_halo_may_write_its_result(mesh):
         out = torch.zeros_like(shards[0])
         function(*shards, out)
         assert_same(out, kernels.conv(*wholes))
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_position_is_drawn_for_once(mesh):
+    def dropped(x):
+        y = F.dropout(x)
+        return y, F.pad(y, (0, 0, 1, 0))[:-1]
+
+    wrapped = dr.wrap(dropped, "x[s _] -> [s _], [s _]; halo s(1, 0); random")
+    own, shifted = wrapped(*lay_out(mesh, [(randn(10, 64), Shard(0))])[1])
+    assert torch.equal(own.full_tensor()[:-1], shifted.full_tensor()[1:])
+
+
+@pytest.mark.distributed(world_size=4)
+def test_a_mesh_whose_ranks_do_not_rise_is_refused(mesh):
+    falling = DeviceMesh(mesh.device_type, [3, 1, 2, 0])
+    x = DTensor.from_local(randn(20, device=mesh.device_type), falling, [Shard(0)])
+    with pytest.raises(dr.ShardingError, match=r"lambda.*ranks rise"):
+        dr.wrap(lambda x: F.pad(x, (1, 0))[:-1], "x[s] -> [s]; halo s(1, 0)")(x)

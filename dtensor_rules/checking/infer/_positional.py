@@ -31,6 +31,10 @@ def carry_along(draft: Draft, factor: str) -> str | None:
     )
 
 
+def states_in(carry: str) -> list[str]:
+    return carry.removeprefix("carry ").partition(" along ")[0].split(", ")
+
+
 class Proposals:
     """Rules like `draft`, the likeliest first. None has been tried.
 
@@ -74,11 +78,15 @@ class Proposals:
 
     def _with_bounds(self, draft: Draft, extended: Sequence[str]) -> Iterator[Draft]:
         """Each tensor of bounds goes with the rank's own part, or with an extended one."""
-        parts = [
-            f"bounds({self._factor})",
-            *(f"bounds({self._factor} of {k})" for k in extended[:1]),
-        ]
-        for picked in itertools.product(parts, repeat=len(self.bounds)):
+        wide = [k for it in halos_along(draft, self._factor) if it[4] for k in it[4].split(", ")]
+
+        def parts(name: str) -> Iterator[str]:
+            said = self._claimed[name].string.partition(" = ")[2] if name in self._claimed else ""
+            is_own = said and said.rpartition(" of ")[2].removesuffix(")") not in wide
+            yield said if is_own else f"bounds({self._factor})"
+            yield from (f"bounds({self._factor} of {k})" for k in extended[:1])
+
+        for picked in itertools.product(*map(parts, self.bounds)):
             yield self._with_positions(draft, dict(zip(self.bounds, picked, strict=True)))
 
     def indices(self) -> Iterator[tuple[str, str, Draft]]:
@@ -111,7 +119,7 @@ class Proposals:
     def carries(self) -> Iterator[Draft]:
         draft, factor = next(self._with_bounds(self._draft, ())), self._factor
         if clause := carry_along(draft, factor):
-            states = clause.removeprefix("carry ").partition(" along ")[0].split(", ")
+            states = states_in(clause)
             drafts = [draft, draft.without(clause).with_clause(re.sub(r" per \w+", "", clause))]
         elif found := self._states():
             for index in found:

@@ -8,6 +8,7 @@ from dtensor_rules.checking.infer._draft import Draft, dims_text
 from dtensor_rules.checking.infer._positional import Proposals, carry_along, halos_along
 from dtensor_rules.checking.simulator._experiment import Failure
 from dtensor_rules.checking.simulator._harness import Harness
+from dtensor_rules.checking.simulator._positions import varied_positions
 from dtensor_rules.checking.simulator._trials import LINEAR
 
 
@@ -71,6 +72,14 @@ def _advice(harness: Harness, proposals: Proposals, draft: Draft, failure: Failu
             f"beyond the ends. Add `whole {factor}`, pad before the call, or fetch the other end "
             "with shard.shift in a collective function."
         )
+    size, sample = harness.options().sizes[factor], harness.sample
+    bounds = varied_positions(harness.options(), factor, ()).get("bounds", ())
+    for name, tensor in zip(sample.names, sample.tensors, strict=True):
+        if name in bounds and bool((tensor > size).any()):
+            return (
+                f"Bounds count in steps of {factor}, which has {size}, but {name} reaches "
+                f"{int(tensor.max())}. If {factor} stands for blocks, write it alone in its dim."
+            )
     if "index" in clauses:
         return (
             f"Each rank gets the id after `else` for all of {factor} that is not its own, and may "

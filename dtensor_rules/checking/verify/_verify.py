@@ -25,6 +25,7 @@ from dtensor_rules.checking.simulator._violation import problem_of, violation
 from dtensor_rules.checking.simulator._zipped import dependence
 from dtensor_rules.checking.verify._coverage import Coverage, coverage_of
 from dtensor_rules.checking.verify._cures import cure, found_by_search
+from dtensor_rules.checking.verify._default_state import require_zero_default
 from dtensor_rules.checking.verify._random import verify_random
 from dtensor_rules.doctor._repair import is_repaired
 from dtensor_rules.sharding.internals import Collective, Kwargs, RuleLike, rules
@@ -112,6 +113,7 @@ def _check_results(harness: Harness) -> Coverage:
     _require_independence(harness, options)
     trials = options.all()
     _require(harness, trials)
+    require_zero_default(harness, options)
     coverage = coverage_of(harness, options, trials)
     coverage.untested += _check_short_blocks(harness)
     return coverage
