@@ -87,6 +87,21 @@ Shape dense_strides(const Shape& shape, std::vector<int64_t> order) {
   return strides;
 }
 
+// A compiled graph takes a result's global strides from its shard if the trace found them equal,
+// and kernels give any strides to an empty tensor, or to a dim of size 1.
+at::Tensor with_pinned_strides(const at::Tensor& local) {
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  const c10::SymIntArrayRef sizes = local.sym_sizes();
+  if (example(local.sym_numel()) == 0) {
+    return local.as_strided_symint(sizes, local.sym_strides());
+  }
+  const auto is_known = [](const c10::SymInt& size) { return to_size(size).example().has_value(); };
+  const auto is_one = [](const c10::SymInt& size) { return size.maybe_as_int() == 1; };
+  const bool loose = std::ranges::all_of(sizes, is_known) && std::ranges::any_of(sizes, is_one) &&
+                     local.is_contiguous_or_false();
+  return loose ? local.squeeze().view_symint(sizes) : local;
+}
+
 // `local` without gaps, and with its dims in that order in memory.
 at::Tensor make_dense(const at::Tensor& local, const std::vector<int64_t>& order) {
   const at::AutoDispatchBelowADInplaceOrView untracked;
@@ -169,11 +184,8 @@ struct BoundPath::Run {
     if (strides == nullptr && !(step.dim_order.empty() && value.is_contiguous_or_false())) {
       value = make_dense(value, step.dim_order);
     }
-    // A compiled graph takes a result's global strides from its shard if the trace found them
-    // equal, and kernels give an empty tensor any strides.
-    if (strides == nullptr && !is_ordinary(value) && example(value.sym_numel()) == 0) {
-      const at::AutoDispatchBelowADInplaceOrView untracked;
-      value = value.as_strided_symint(value.sym_sizes(), value.sym_strides());
+    if (strides == nullptr && !is_ordinary(value)) {
+      value = with_pinned_strides(value);
     }
     const Handle spec = strides == nullptr ? dense_spec(step) : make_spec(step, *strides);
     const at::Tensor local = std::exchange(value, host->wrap(value, spec));

@@ -261,3 +261,18 @@ def test_a_write_may_not_replace_the_backward_of_a_functions_view(mesh):
     assert_same(torch.autograd.grad(reverse(x * 1).sum(), x), [-torch.ones(4).double()])
     with pytest.raises(RuntimeError, match="view was created inside a custom Function"):
         reverse(x * 1).relu_()
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_compiled_result_ignores_the_stride_that_a_kernel_gives_a_dim_of_one(mesh):
+    def double(x):
+        return torch.empty_strided(x.shape, (7, 1), dtype=x.dtype, device=x.device).copy_(2 * x)
+
+    op = Kernel("f(Tensor x) -> Tensor", double, fake=torch.empty_like).op
+    wrapped = dr.wrap(lambda x: op(x), "x[m _] -> [m _]")
+    whole = randn(1, 3, device=mesh.device_type)
+    torch.compiler.reset()
+    step = torch.compile(lambda x: wrapped(x), backend="aot_eager", fullgraph=True)
+    found = step(spread(whole, mesh, Shard(0)))
+    assert_same(found, 2 * whole)
+    assert found.stride() == (3, 1)
