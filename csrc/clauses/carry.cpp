@@ -52,6 +52,14 @@ void guess_sizes(const Problem& problem, const Carry::State& state, BoundPattern
   }
 }
 
+// Without any `@`, which one tensor says for all.
+std::string dims_text(const Rule& rule, Pattern pattern) {
+  for (Dim& dim : pattern.dims) {
+    dim.index_argument.reset();
+  }
+  return to_string(rule, pattern);
+}
+
 class CarryClause final : public Clause {
  public:
   void parse(Cursor& cursor) override {
@@ -101,8 +109,8 @@ class CarryClause final : public Clause {
                   "A state stands for all earlier positions, so it has no dim for them.");
       }
       state.combine = Combine::kLast;
-      const std::string due = to_string(rule, state);
-      if (lasts.size() != states_.size() || to_string(rule, rule.results[lasts[i]]) != due) {
+      const std::string due = dims_text(rule, state);
+      if (lasts.size() != states_.size() || dims_text(rule, rule.results[lasts[i]]) != due) {
         rule.fail(name.at, concat("no result is the last value of ", name.text),
                   concat("The kernel must return each state after its last position. Write ", due,
                          " for that result. Several stand in the order of the clause."));

@@ -201,6 +201,11 @@ def terse(q, k, v, state=None, final=False):
         (kernels.packed_delta, PACKED, ["linear v+state", "carry state along s per cu"]),
         (kernels.experts, ROUTES, ["sum[", "ids = index(s) else size"]),
         (grouped, (randn(14, 3), randn(4, 3, 5), CU[1:]), ["offs = bounds(s)"]),
+        (
+            torch.ops.aten.index_fill.int_Scalar,
+            (randn(3, 7, 2), 1, torch.tensor([5, 0, 2, 6, 3]), 2.0),
+            ["_@dim", "carry self along s"],
+        ),
     ],
 )
 def test_infer_finds_the_clauses(kernel, sample, clauses):
