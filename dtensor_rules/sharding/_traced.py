@@ -223,10 +223,12 @@ def _trace(token: str, function: Callable[..., Any], args: list[Any], kwargs: Kw
 
     results = call_function(rest)
     for _ in range(ticket.shape[1] - 1):
-        ticket, *rest = _again(ticket, _results_for_graph(results))
+        rest = list(_again(ticket, _results_for_graph(results)))
+        ticket = rest.pop(0)
         results = call_function(rest)
-    unasked, *tensors = _leave(ticket, _results_for_graph(results))
-    _, omits, *positions = unasked.shape
+    # Dynamo in torch 2.11 makes a tuple of a starred target, and that has no pop.
+    tensors = list(_leave(ticket, _results_for_graph(results)))
+    _, omits, *positions = tensors.pop(0).shape
     return _with_tensors(_without(results, omits, positions) if positions else results, tensors, 2)
 
 
