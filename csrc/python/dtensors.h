@@ -32,7 +32,7 @@ class DTensors final : public Host {
     return PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(type_.ptr())) != 0;
   }
   // Whether `local` is one of torch.compile's tensors, which have no values.
-  [[nodiscard]] bool is_traced(const at::Tensor& local) const;
+  [[nodiscard]] bool is_traced(const at::Tensor& local) const override;
   // The shard of a DTensor, or else the tensor.
   [[nodiscard]] py::object local_of(PyObject* tensor, bool distributed) const;
   std::shared_ptr<Distribution> distribution(py::handle dtensor);

@@ -91,6 +91,8 @@ class Host {
   // Seeds the host's own generators, until the handle is dropped.
   virtual Handle seed_generators(uint64_t seed) = 0;
   virtual bool is_parameter(const at::Tensor& tensor) = 0;
+  // Whether a tracer has made this shard. One of any other subclass has values.
+  [[nodiscard]] virtual bool is_traced(const at::Tensor& local) const = 0;
 
   bool strict = false;  // a redistribution that would communicate is an error
 };

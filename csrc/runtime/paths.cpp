@@ -184,7 +184,7 @@ struct BoundPath::Run {
     if (strides == nullptr && !(step.dim_order.empty() && value.is_contiguous_or_false())) {
       value = make_dense(value, step.dim_order);
     }
-    if (strides == nullptr && !is_ordinary(value)) {
+    if (strides == nullptr && host->is_traced(value)) {
       value = with_pinned_strides(value);
     }
     const Handle spec = strides == nullptr ? dense_spec(step) : make_spec(step, *strides);
