@@ -28,7 +28,7 @@ class BackwardClause final : public Clause {
   }
 
   void validate(const Rule& rule) const override {
-    if (std::ranges::count(rule.clause_words, "collective") == 0) {
+    if (!rule.says("collective")) {
       rule.fail(at_.value_or(0), "backward speaks of a collective function, and the rule has none",
                 "Add a collective clause, or remove this one.");
     }

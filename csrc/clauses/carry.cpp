@@ -128,7 +128,7 @@ class CarryClause final : public Clause {
       rule.fail(bounds_.at, concat(bounds_.text, " holds no bounds along ", factor_.text),
                 concat("Add ", bounds_.text, " = bounds(", factor_.text, ")."));
     }
-    if (std::ranges::count(rule.clause_words, "collective") > 0) {
+    if (rule.says("collective")) {
       rule.fail(factor_.at, "a rule has room for a carry or a collective function, not both",
                 "Remove one. A collective function can pass a state on with shard.shift.");
     }

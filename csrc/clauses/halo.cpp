@@ -134,7 +134,7 @@ class HaloClause final : public Clause {
         }
       }
       if (halo.of.empty()) {
-        if (std::ranges::count(rule.clause_words, "random") > 0) {
+        if (rule.says("random")) {
           close(factor.whole_because, "two ranks would draw for each position of its halo");
         }
         factor.reach = reach;

@@ -24,6 +24,10 @@ std::optional<size_t> Pattern::indexed_dim() const {
   return std::nullopt;
 }
 
+bool Rule::says(std::string_view clause_word) const {
+  return std::ranges::count(clause_words, clause_word) > 0;
+}
+
 int Rule::find_factor(std::string_view name) const {
   const auto found = std::ranges::find(factors, name);
   return found == factors.end() ? kNoFactor : static_cast<int>(found - factors.begin());

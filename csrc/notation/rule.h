@@ -67,6 +67,7 @@ struct Rule {
   std::vector<Mention> mentions;                       // of all the clauses
 
   [[nodiscard]] int find_factor(std::string_view name) const;
+  [[nodiscard]] bool says(std::string_view clause_word) const;
   [[nodiscard]] const Pattern* find_operand(std::string_view name) const;
   // Throws RuleError, with a caret under byte `at`.
   [[noreturn]] void fail(size_t at, std::string_view problem, std::string_view fix) const;

@@ -80,7 +80,7 @@ void check_result(const Rule& rule, size_t index, size_t ellipses) {
       }
     }
   }
-  if (result.combine == Combine::kLast && std::ranges::count(rule.clause_words, "carry") == 0) {
+  if (result.combine == Combine::kLast && !rule.says("carry")) {
     rule.fail(result.argument.at, concat("result ", index, " is the last value of no state"),
               "Name the state and the factor, as in ; carry state along s.");
   }

@@ -60,7 +60,7 @@ bool can_be_column(const Rule& rule, const Problem& problem, const LinearGroup& 
 
 std::string why_in_turn(const Rule& rule, const Problem& problem, const LinearGroup& group) {
   std::string reason;
-  if (std::ranges::count(rule.clause_words, "random") > 0) {
+  if (rule.says("random")) {
     close(reason, "the map of a shard would come from other random numbers than its values");
   }
   if (problem.carry.states.size() > 1) {

@@ -7,13 +7,14 @@ from dtensor_rules.checking.child._experiments import is_child
 from dtensor_rules.checking.infer._draft import Draft
 from dtensor_rules.checking.infer._positional import carry_along, states_in
 from dtensor_rules.checking.simulator._harness import Harness
-from dtensor_rules.checking.simulator._trials import LINEAR, Options
+from dtensor_rules.checking.simulator._trials import Options
+from dtensor_rules.sharding.internals import Parameter
 
 
-def _none_is_zeros(harness: Harness, name: str) -> bool:
+def _none_is_zeros(harness: Harness, parameter: Parameter) -> bool:
     """True as well for a kernel that takes no None, or whose sample has it already."""
-    sample, parameter = harness.sample, harness.target.signature.find(name)
-    if parameter is None or parameter.name not in sample.names:
+    sample = harness.sample
+    if parameter.name not in sample.names:
         return True
     zeros = torch.zeros_like(sample.tensors[sample.names.index(parameter.name)])
     try:
@@ -26,11 +27,11 @@ def _none_is_zeros(harness: Harness, name: str) -> bool:
 def require_zero_default(harness: Harness, options: Options) -> None:
     """In turn and without `per`, only the first rank's kernel starts from its own default."""
     draft, op = Draft.of(options.rule.rule), harness.target.name
-    groups = (it.removeprefix(LINEAR) for it in draft.clauses if it.startswith(LINEAR))
-    linear = {name for group in groups for name in group.split("+")}
+    linear = options.rule.named("linear")
     for clause in filter(None, (carry_along(draft, factor) for factor in options.sizes)):
         for name in states_in(clause) if is_child() else ():
-            if (name in linear or " per " in clause) and not _none_is_zeros(harness, name):
+            state = options.rule.parameters[name]
+            if (state.name in linear or " per " in clause) and not _none_is_zeros(harness, state):
                 problem = (
                     f"{name}=None gives other results than zeros, which ranks would put for it"
                 )
