@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 from torch._dynamo import allow_in_graph, exc, graph_break, symbolic_convert
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
+from torch._dynamo.variables import AutogradFunctionVariable, TensorVariable, VariableTracker
 from torch.distributed.tensor import DTensor
 
 from dtensor_rules._compat import symbols
@@ -45,6 +46,31 @@ def graph_node(function: Callable[..., Any]) -> Callable[..., Any]:
 
     node: Callable[..., Any] = allow_in_graph(hidden_from_dynamo(noting))
     return node
+
+
+def _has_dtensor(values: Any) -> bool:
+    found: list[Any] = []
+    VariableTracker.visit(lambda value: found.append(value.realize()), values)
+    return any(isinstance(v, TensorVariable) and v.python_type() is DTensor for v in found)
+
+
+@functools.cache
+def route_functions(attribute: str) -> None:
+    """Dynamo traces a Function's forward whatever its `apply` does. With DTensors, it is to trace
+    the callable that the class holds in `attribute` instead."""
+    variable: Any = AutogradFunctionVariable
+    call_method = variable.call_method
+
+    def routing(self: Any, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
+        routed = vars(self.fn_cls).get(attribute)
+        if name != "apply" or routed is None or not _has_dtensor((args, kwargs)):
+            return call_method(self, tracer, name, args, kwargs)
+        cls = self.fn_cls
+        source = self.source or AttrSource(tracer.import_source(cls.__module__), cls.__name__)
+        callee = VariableTracker.build(tracer, routed, AttrSource(source, attribute))
+        return callee.call_function(tracer, args, kwargs)
+
+    variable.call_method = routing
 
 
 def _tracer() -> Any:

@@ -1,7 +1,7 @@
 """Which op has which rule."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dtensor_rules import _C
@@ -12,10 +12,11 @@ from dtensor_rules._schema import is_op, own_op_or, resolve_op
 from dtensor_rules.sharding import _compile_cache, _strategy
 from dtensor_rules.sharding._callee import Callee, Collective
 from dtensor_rules.sharding._explanation import Explanation
+from dtensor_rules.sharding._function_class import FunctionClass, class_of, route
 from dtensor_rules.sharding._op import OpCallee, OpOnShards
 from dtensor_rules.sharding._operands import Args, Kwargs
 from dtensor_rules.sharding._rule import Rule, RuleFunction, RuleLike
-from dtensor_rules.sharding._wrap import callee_of_wrapped
+from dtensor_rules.sharding._wrap import Wrapped, callee_of_wrapped
 
 
 class _Registered(OpCallee):
@@ -45,14 +46,29 @@ class _Registered(OpCallee):
 _callees: dict[str, _Registered] = {}
 
 
-def register(op: object, rule: RuleLike, *, collective: Collective | None = None) -> None:
-    """Gives ``op`` a sharding rule, in place of any that it had.
+def register(
+    op: object,
+    rule: RuleLike,
+    *,
+    collective: Collective | None = None,
+    mutates: str | Iterable[str] | None = None,
+    fake: Callable[..., Any] | None = None,
+) -> None:
+    """Gives an op or an ``autograd.Function`` class a sharding rule, in place of any that it had.
 
     ``rule`` is text, a ``Rule``, or a function of some of the op's arguments that returns one.
     ``collective(shard, *local_args)`` runs in place of the op where a factor in the rule's
-    ``collective`` clause is split.
+    ``collective`` clause is split. ``mutates`` and ``fake`` are for a class, and as in ``wrap``.
     """
+    if (cls := class_of(op)) is not None:
+        register_class(cls, Wrapped(cls, rule, collective, mutates, fake))
+        return
     overload = resolve_op(op)
+    if mutates is not None or fake is not None:
+        raise RuleError(
+            f"{overload.name()}: mutates= and fake= are for autograd.Function classes. An op "
+            "declares its writes in its schema, and has torch.library.register_fake."
+        )
     if operators.runs_before_subclasses(overload):
         raise RuleError(
             f"{overload.name()} has only a catch-all kernel (CompositeImplicitAutograd). That runs "
@@ -68,6 +84,12 @@ def register(op: object, rule: RuleLike, *, collective: Collective | None = None
     _strategy.publish(callee)
     _callees[callee.name] = callee
     _compile_cache.note_rule(callee.name, callee.source.given)
+
+
+def register_class(cls: FunctionClass, wrapped: Wrapped) -> None:
+    """`wrapped` takes the arguments of `cls.apply`, and runs its calls on DTensors."""
+    route(cls, wrapped)
+    _compile_cache.note_rule(f"{cls.__module__}.{cls.__qualname__}", wrapped.callee.source.given)
 
 
 class _Rules(Mapping[Any, Rule | RuleFunction]):

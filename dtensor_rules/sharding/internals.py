@@ -25,10 +25,10 @@ from dtensor_rules.sharding._operands import (
     replace,
 )
 from dtensor_rules.sharding._planned import PlannedCall
-from dtensor_rules.sharding._registry import callee_of, register, rules
+from dtensor_rules.sharding._registry import callee_of, register, register_class, rules
 from dtensor_rules.sharding._rule import Rule, RuleLike, parsed
 from dtensor_rules.sharding._signature import REQUIRED, Parameter, Return, Signature
-from dtensor_rules.sharding._wrap import callee_of_wrapped, kernel_and_signature, wrap
+from dtensor_rules.sharding._wrap import Wrapped, callee_of_wrapped, kernel_and_signature, wrap
 
 __all__ = [
     "NOT_IN_LIST",
@@ -50,6 +50,7 @@ __all__ = [
     "Rule",
     "RuleLike",
     "Signature",
+    "Wrapped",
     "callee_of",
     "callee_of_wrapped",
     "find",
@@ -62,6 +63,7 @@ __all__ = [
     "parsed",
     "placements_of",
     "register",
+    "register_class",
     "replace",
     "require_random_clause",
     "rules",
