@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -87,7 +87,18 @@ class FactorShare:
     length: int
     mesh_dims: list[int]
 
+class Local:
+    def __init__(
+        self,
+        mesh_names: Sequence[str],
+        splits: Sequence[str | int | None],  # by mesh dim
+        summed: int | None,
+        shapes: Sequence[Sequence[Sequence[int]]],
+        /,
+    ) -> None: ...
+
 class Plan:
+    result_count: int
     problem_count: int
     cost: float
     wants_states: bool  # the caller asks for the results that are marked `last`
@@ -103,6 +114,8 @@ class Plan:
         whole_because: str,
         is_op: bool,
         declares_writes: bool,
+        local: Local | None,
+        unstated: Mapping[int, int],
         /,
     ) -> None:
         """csrc/python/programs.cpp lists the facts of a tensor."""
@@ -110,6 +123,8 @@ class Plan:
     def possible_choices(self, problem: int, /) -> list[str]: ...
     def force(self, choices: Sequence[str], /) -> bool: ...
     def leaves_a_rank_idle(self, problem: int, /) -> bool: ...
+    def arrival(self, tensor: int, /) -> tuple[list[int], Layout, int]:
+        """Its global shape, its layout, and the mesh dims along which its gradient is a term."""
     def operand(self, tensor: int, /) -> Layout: ...
     def result(
         self,
@@ -163,7 +178,7 @@ class LocalMesh:
     inside: bool
     def __init__(
         self,
-        device_mesh: DeviceMesh,
+        device_mesh: DeviceMesh | None,
         shape: Sequence[int],
         coordinate: Sequence[int] | None,
         names: Sequence[str],
@@ -188,7 +203,13 @@ class Peers:
         self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int], mesh_dim: int, /
     ) -> torch.Tensor: ...
 
+class Submesh:
+    mesh_dims: list[int]
+    def __init__(self, mesh: LocalMesh, mesh_dims: Sequence[int], /) -> None: ...
+    def extended(self, layout: Layout, /) -> Layout: ...
+
 class Prepared:
+    bridged: bool  # the owner's `execute` runs the call
     program: Program
     def __init__(
         self,
@@ -199,8 +220,13 @@ class Prepared:
         positional_count: int,
         keywords: tuple[str, ...],
         returns: Sequence[tuple[int, bool]],
+        submeshes: Mapping[int, Submesh],  # by operand
         /,
     ) -> None: ...
+    def to_dtensor(self, operand: int, tensor: torch.Tensor, /) -> torch.Tensor: ...
+    def to_part(self, result: torch.Tensor, index: int, element: int, /) -> torch.Tensor: ...
+    def departure(self, index: int, element: int, /) -> tuple[list[int], Layout] | None:
+        """The global shape and the layout that a result had in the latest call."""
     def rearrange(
         self,
         defaults: Sequence[object],
@@ -224,7 +250,7 @@ class Invocation:
     def finish(self, results: object, /) -> Any: ...
 
 class Calls:
-    def __init__(self, above_autograd: bool, /) -> None: ...
+    def __init__(self, above_autograd: bool, takes_parts: bool, /) -> None: ...
     def __len__(self) -> int: ...
     def key_by(self, positions: Sequence[int], names: frozenset[str], /) -> None: ...
     def entry(

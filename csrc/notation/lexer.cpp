@@ -32,6 +32,17 @@ bool is_word_character(char c) {
   return is_digit(c) || c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
 }
 
+// A module's state dict has names such as `layers.0.weight`, and `0.weight`.
+std::string_view word_at(std::string_view rest) {
+  size_t end = 0;
+  while (end < rest.size() &&
+         (is_word_character(rest[end]) || (rest[end] == '.' && end > 0 && end + 1 < rest.size() &&
+                                           is_word_character(rest[end + 1])))) {
+    ++end;
+  }
+  return rest.substr(0, end);
+}
+
 std::string_view fix_for(char stray) {
   switch (stray) {
     case '.':
@@ -54,9 +65,9 @@ std::vector<Token> tokenize(std::string_view source) {
   size_t after_last_token = 0;
   for (size_t at = 0; at < source.size();) {
     const std::string_view rest = source.substr(at);
-    const std::string_view word(rest.begin(), std::ranges::find_if_not(rest, is_word_character));
+    const std::string_view word = word_at(rest);
     if (!word.empty()) {
-      const bool integer = is_digit(word[0]);
+      const bool integer = is_digit(word[0]) && word.find('.') == std::string_view::npos;
       if (integer && !std::ranges::all_of(word, is_digit)) {
         throw RuleError(point_at(source, at, "a name cannot start with a digit",
                                  "Put a space between a number and a factor, as in (2 f)."));

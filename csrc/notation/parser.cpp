@@ -132,6 +132,10 @@ class Parser : Cursor {
 
   Part atom(std::string_view wanted) {
     const Name word = name(wanted, kDimForm);
+    if (const size_t dot = word.text.find('.'); dot != std::string::npos) {
+      fail(word.at + dot, "unexpected character",
+           "Write exactly three dots for any number of dims, and a space between two dims.");
+    }
     if (word.text == "_") {
       return {.at = word.at};
     }

@@ -17,7 +17,7 @@ class Binder {
  public:
   Binder(const Rule& rule, const Call& call) : rule_(&rule), call_(&call) {}
 
-  Problem run(const std::vector<const TensorArgument*>& tensors) && {
+  Problem& match(const std::vector<const TensorArgument*>& tensors) {
     for (const std::string& name : rule_->factors) {
       problem_.factors.emplace_back().name = name;
     }
@@ -29,7 +29,11 @@ class Binder {
       problem_.mesh = operand.shared || tensor->plain ? problem_.mesh : tensor->mesh;
     }
     problem_.ranks_known = match_dims();
-    if (problem_.ranks_known) {
+    return problem_;
+  }
+
+  Problem run(const std::vector<const TensorArgument*>& tensors) && {
+    if (match(tensors).ranks_known) {
       find_sizes();
     }
     for (size_t i = 0; i < rule_->results.size(); ++i) {
@@ -328,6 +332,11 @@ std::optional<int> BoundPattern::dim_of(int factor) const {
     }
   }
   return std::nullopt;
+}
+
+Problem match_problem(const Rule& rule, const Call& call,
+                      const std::vector<const TensorArgument*>& tensors) {
+  return std::move(Binder(rule, call).match(tensors));
 }
 
 Problem bind_problem(const Rule& rule, const Call& call,

@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "plan/layout.h"
@@ -36,6 +37,11 @@ struct TensorArgument {
   size_t first = 0;      // the first tensor of the call that is this very tensor
   bool floating = false;
   size_t mesh = 0;  // among the call's
+  // Under `local`, a bit for each mesh dim that its placements say nothing of, and for those of
+  // them along which each rank keeps its term of the gradient.
+  uint32_t unstated = 0;
+  uint32_t terms = 0;
+  bool on_submesh = false;  // it is a DTensor of another mesh, whose dims the call's has too
 
   [[nodiscard]] bool mutated() const { return access == Access::kMutate; }
   [[nodiscard]] std::string label() const {
@@ -52,6 +58,17 @@ struct LastResults {
   bool omitted = false;
 };
 
+// What `local` says of a call. A plain tensor then comes with this rank's shape: see parts.h.
+struct Local {
+  using Target = std::variant<std::string, int>;  // a factor, or a dim of the first operand
+
+  std::vector<std::string> names;             // by mesh dim
+  std::vector<std::optional<Target>> splits;  // likewise
+  std::optional<uint32_t> summed;             // a bit for each mesh dim of `sum_gradients`
+  // By tensor, then by rank along the mesh dims of `splits`. Empty if the ranks' shapes are alike.
+  std::vector<std::vector<Shape>> shapes;
+};
+
 // All that a plan may depend on. Every rank knows the same Call, so every rank makes the same plan.
 struct Call {
   std::vector<Mesh> meshes;              // only under `zip` may there be several
@@ -66,6 +83,7 @@ struct Call {
   bool zipped = false;             // each element of the lists is a problem of its own
   bool split_alike = false;        // a mesh dim splits either all of those problems or none
   LastResults last = {};
+  std::optional<Local> local = std::nullopt;
 };
 
 }  // namespace dtensor_rules

@@ -55,6 +55,12 @@ double halo_bytes(const Operand& operand, const Layout& target, const Mesh& mesh
 
 Costs::Costs(const Problem& problem, const Mesh& mesh)
     : problem_(&problem), mesh_(&mesh), arrivals_(problem.factors.size()) {
+  for (const Cut& cut : problem.given_cuts) {
+    if (cut.parts) {
+      arrivals_[cut.dim].resize(1);
+      arrivals_[cut.dim][0].push_back(cut);
+    }
+  }
   for (const Operand& operand : problem.operands) {
     double bytes = local_bytes(operand.tensor->shape, operand.tensor->item_bytes, {}, mesh);
     for (const int64_t ranks : mesh) {

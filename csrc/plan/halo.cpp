@@ -68,7 +68,19 @@ int64_t Line::index(const Mesh& mesh, const Coordinate& coordinate) const {
   return place;
 }
 
+Coordinate Line::coordinate(const Mesh& mesh, int64_t index) const {
+  Coordinate found(mesh.size());
+  for (const int mesh_dim : innermost_first()) {
+    found[mesh_dim] = index % mesh[mesh_dim];
+    index /= mesh[mesh_dim];
+  }
+  return found;
+}
+
 Interval Line::part(const Size& length, const Mesh& mesh, int64_t index) const {
+  if (!lengths.empty()) {
+    return Parts{mesh_dims, lengths}.held(mesh_dims.back(), mesh, coordinate(mesh, index));
+  }
   Size begin = 0;
   Size held = length;
   int64_t inner = count(mesh);

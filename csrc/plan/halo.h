@@ -16,16 +16,10 @@
 
 namespace dtensor_rules {
 
-struct Interval {
-  Size begin;
-  Size end;
-
-  [[nodiscard]] Size length() const { return end - begin; }
-};
-
 // The ranks that split one dim, numbered in the order of their parts.
 struct Line {
   std::vector<int> mesh_dims;  // outermost first
+  Shape lengths = {};          // of the parts, if those are not the chunks of torch.chunk
 
   bool operator==(const Line&) const = default;
   [[nodiscard]] std::vector<int> innermost_first() const {
@@ -33,6 +27,8 @@ struct Line {
   }
   [[nodiscard]] int64_t count(const Mesh& mesh) const;
   [[nodiscard]] int64_t index(const Mesh& mesh, const Coordinate& coordinate) const;
+  // The inverse of `index`, with 0 along the other mesh dims.
+  [[nodiscard]] Coordinate coordinate(const Mesh& mesh, int64_t index) const;
   // The part of `length` elements that the rank with this index holds.
   [[nodiscard]] Interval part(const Size& length, const Mesh& mesh, int64_t index) const;
 };

@@ -1,6 +1,7 @@
 #include "plan/layout.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "notation/errors.h"
@@ -11,6 +12,9 @@ namespace {
 // Makes `second` apply before `first`. Each cut takes one digit out of a mixed-radix index, so two
 // cuts commute when one digit lies wholly outside the other.
 bool exchange(Cut& first, Cut& second, const Mesh& mesh) {
+  if (first.parts || second.parts) {
+    return false;
+  }
   if (first.pieces % (second.pieces * mesh[second.mesh_dim]) == 0) {
     first.pieces /= mesh[second.mesh_dim];
   } else if (second.pieces % first.pieces == 0) {
@@ -51,6 +55,21 @@ std::vector<Cut> take_idle(std::vector<Cut>& cuts, const Mesh& mesh) {
 
 }  // namespace
 
+Interval Parts::held(int mesh_dim, const Mesh& mesh, const Coordinate& coordinate) const {
+  int64_t first = 0;
+  int64_t count = std::ssize(lengths);
+  for (const int outer : mesh_dims) {
+    count /= mesh[outer];
+    first += coordinate[outer] * count;
+    if (outer == mesh_dim) {
+      break;
+    }
+  }
+  const auto own = lengths.begin() + first;
+  const Size begin = std::accumulate(lengths.begin(), own, Size(0));
+  return {begin, std::accumulate(own, own + count, begin)};
+}
+
 const Cut* Layout::cut_on(int mesh_dim) const {
   const auto found = std::ranges::find(cuts, mesh_dim, &Cut::mesh_dim);
   return found == cuts.end() ? nullptr : &*found;
@@ -70,6 +89,10 @@ std::string to_string(const Layout& layout, const Mesh& mesh) {
   }
   for (const Cut& cut : in_mesh_order(layout.cuts, mesh).value_or(layout.cuts)) {
     words[cut.mesh_dim] = concat("S", cut.dim, cut.pieces > 1 ? concat("/", cut.pieces) : "");
+    if (cut.parts && cut.mesh_dim == cut.parts->mesh_dims.back()) {
+      words[cut.mesh_dim] += concat(
+          "[", join(cut.parts->lengths, "+", [](const Size& part) { return concat(part); }), "]");
+    }
   }
   return join(words, ",", [](const std::string& word) { return word; });
 }
@@ -99,7 +122,9 @@ Size local_length(Size length, int dim, const std::vector<Cut>& cuts, const Mesh
     const auto share = [&](const Size& piece) {
       return chunk_length(piece, mesh[cut.mesh_dim], coordinate[cut.mesh_dim]);
     };
-    if (cut.pieces == 1) {
+    if (cut.parts) {
+      length = cut.parts->held(cut.mesh_dim, mesh, coordinate).length() * cut.pieces;
+    } else if (cut.pieces == 1) {
       length = share(length);
     } else if (length > 0) {
       const Size piece = ceil_div(length, cut.pieces);
@@ -120,7 +145,7 @@ Shape local_shape(Shape shape, const Layout& layout, const Mesh& mesh,
 bool divides_evenly(Size length, int dim, const std::vector<Cut>& cuts, const Mesh& mesh) {
   for (const Cut& cut : cuts) {
     if (cut.dim == dim) {
-      if (!(length % (cut.pieces * mesh[cut.mesh_dim]) == 0)) {
+      if (cut.parts || !(length % (cut.pieces * mesh[cut.mesh_dim]) == 0)) {
         return false;
       }
       length = length / mesh[cut.mesh_dim];

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -17,14 +18,36 @@ inline constexpr size_t kMaxMeshDims = 16;
 using Mesh = std::vector<int64_t>;        // the number of ranks along each mesh dim
 using Coordinate = std::vector<int64_t>;  // one rank's place in the mesh
 
+struct Interval {
+  Size begin;
+  Size end;
+
+  [[nodiscard]] Size length() const { return end - begin; }
+};
+
+// Lengths that the caller of `local` has chosen, in place of those of torch.chunk.
+struct Parts {
+  std::vector<int> mesh_dims;  // that split the dim, outermost first
+  Shape lengths;               // by rank along those, in each piece of the dim
+
+  bool operator==(const Parts&) const = default;
+  // What a rank is left with by the cuts up to that of `mesh_dim`.
+  [[nodiscard]] Interval held(int mesh_dim, const Mesh& mesh, const Coordinate& coordinate) const;
+};
+
 // What remains of tensor dim `dim` is chunked into `pieces`, each piece is chunked over the ranks
-// of `mesh_dim`, and a rank keeps its chunk of every piece. Chunks are those of torch.chunk.
+// of `mesh_dim`, and a rank keeps its chunk of every piece. Chunks are those of torch.chunk, unless
+// there are `parts`, which placements cannot state.
 struct Cut {
   int dim = 0;
   int mesh_dim = 0;
   int64_t pieces = 1;
+  std::shared_ptr<const Parts> parts = nullptr;
 
-  bool operator==(const Cut&) const = default;
+  bool operator==(const Cut& other) const {
+    return dim == other.dim && mesh_dim == other.mesh_dim && pieces == other.pieces &&
+           (parts && other.parts ? *parts == *other.parts : parts == other.parts);
+  }
 };
 
 // The reduction that the ranks of a mesh dim still owe. Only DTensor can do a kForeign one.

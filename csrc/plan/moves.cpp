@@ -9,6 +9,16 @@ namespace {
 
 using Kind = Move::Kind;
 
+double longest_part(const Cut& cut, const Mesh& mesh) {
+  const Line line{cut.parts->mesh_dims};
+  double longest = 0;
+  for (int64_t rank = 0; rank < line.count(mesh); ++rank) {
+    const Interval held = cut.parts->held(cut.mesh_dim, mesh, line.coordinate(mesh, rank));
+    longest = std::max(longest, held.length().weight());
+  }
+  return longest;
+}
+
 class Mover {
  public:
   Mover(const Shape& shape, int64_t item_bytes, const Layout& from, const Layout& to,
@@ -34,14 +44,14 @@ class Mover {
     }
   }
 
-  std::vector<Move> run() && {
+  std::vector<Move> run(bool embeds) && {
     reduce([&](int mesh_dim) { return held_.pending[mesh_dim] == Pending::kForeign; });
     while (!to_make_.empty() || !to_undo_.empty()) {
-      if (make(Kind::kSlice) || make(Kind::kReduceScatter) || make(Kind::kAllToAll)) {
+      if (make(Kind::kSlice) || make(Kind::kReduceScatter) || make(Kind::kAllToAll) || recut()) {
         continue;
       }
       reduce([&](int mesh_dim) { return wanted_->cut_on(mesh_dim) == nullptr; });
-      gather();
+      gather(embeds);
     }
     reduce([](int /*mesh_dim*/) { return true; });
     for (int mesh_dim = 0; std::cmp_less(mesh_dim, mesh_->size()); ++mesh_dim) {
@@ -81,10 +91,23 @@ class Mover {
     return move;
   }
 
-  void undo(Cut cut, Move& move) {
+  // `cut` as it acts among the ranks of this rank's line along its mesh dim.
+  [[nodiscard]] Cut localized(Cut cut) const {
+    if (cut.parts && coordinate_ != nullptr) {
+      Parts own{{cut.mesh_dim}, {}};
+      for (Coordinate peer = *coordinate_; std::ssize(own.lengths) < (*mesh_)[cut.mesh_dim];) {
+        peer[cut.mesh_dim] = std::ssize(own.lengths);
+        own.lengths.push_back(cut.parts->held(cut.mesh_dim, *mesh_, peer).length());
+      }
+      cut.parts = std::make_shared<Parts>(std::move(own));
+    }
+    return cut;
+  }
+
+  void undo(const Cut& cut, Move& move) {
     std::erase(to_undo_, cut);
     std::erase(held_.cuts, cut);
-    move.undone = cut;
+    move.undone = localized(cut);
     if (coordinate_ != nullptr) {
       move.joined_length =
           local_length((*shape_)[cut.dim], cut.dim, held_.cuts, *mesh_, *coordinate_);
@@ -93,7 +116,8 @@ class Mover {
 
   // Makes one wanted cut, if one is due that takes a move of this kind.
   bool make(Kind kind) {
-    for (const Cut cut : to_make_) {
+    for (size_t i = 0; i < to_make_.size(); ++i) {
+      const Cut cut = to_make_[i];
       if (is_being_undone(cut.dim) || *std::ranges::find(to_make_, cut.dim, &Cut::dim) != cut) {
         continue;
       }
@@ -108,7 +132,7 @@ class Mover {
       held_.cuts.push_back(cut);
       held_.pending[cut.mesh_dim] = Pending::kNone;
       Move& move = add(kind, cut.mesh_dim);
-      move.made = cut;
+      move.made = localized(cut);
       move.pending = pending;
       move.bytes = kind == Kind::kSlice ? 0 : peers(cut.mesh_dim) * shard_bytes();
       if (kind == Kind::kAllToAll) {
@@ -117,6 +141,38 @@ class Mover {
       return true;
     }
     return false;
+  }
+
+  // Where a dim stays split as it is but for the lengths, only the rows between two borders move.
+  bool recut() {
+    const auto is_alone = [](const std::vector<Cut>& cuts, const Cut& cut) {
+      return cut.pieces == 1 && std::ranges::count(cuts, cut.dim, &Cut::dim) == 1;
+    };
+    const auto found = std::ranges::find_if(to_make_, [&](const Cut& cut) {
+      const Cut* held = held_.cut_on(cut.mesh_dim);
+      return held != nullptr && held->dim == cut.dim && (held->parts || cut.parts) &&
+             is_alone(held_.cuts, *held) && is_alone(wanted_->cuts, cut);
+    });
+    if (found == to_make_.end()) {
+      return false;
+    }
+    const Cut cut = *found;
+    const Cut held = *held_.cut_on(cut.mesh_dim);
+    Move& move = add(Kind::kAllToAll, cut.mesh_dim);
+    undo(held, move);
+    Shape row = *shape_;
+    row[cut.dim] = 1;
+    for (int64_t rank = 0; rank < (*mesh_)[cut.mesh_dim]; ++rank) {
+      const Size& length = (*shape_)[cut.dim];
+      const Interval from = part_of(held, length, (*mesh_)[cut.mesh_dim], rank);
+      const Size kept = overlap(from, part_of(cut, length, (*mesh_)[cut.mesh_dim], rank));
+      move.bytes = std::max(move.bytes, (from.length() - kept).weight());
+    }
+    move.bytes *= local_bytes(row, item_bytes_, held_.cuts, *mesh_);
+    move.made = cut;
+    to_make_.erase(found);
+    held_.cuts.push_back(cut);
+    return true;
   }
 
   template <typename Predicate>
@@ -132,15 +188,17 @@ class Mover {
 
   // Undoes one cut. One that blocks a wanted cut goes first, as that shrinks the tensor again; one
   // whose mesh dim is wanted on another dim goes last, as an all-to-all may yet serve it.
-  void gather() {
+  void gather(bool embeds) {
     const Cut cut = *std::ranges::max_element(to_undo_, {}, [&](const Cut& candidate) {
       const Cut* wanted = wanted_->cut_on(candidate.mesh_dim);
       const bool blocks = std::ranges::find(to_make_, candidate.dim, &Cut::dim) != to_make_.end();
       return std::array{is_innermost(candidate), blocks,
                         wanted == nullptr || wanted->dim == candidate.dim};
     });
-    Move& move = add(Kind::kAllGather, cut.mesh_dim);
-    move.bytes = peers(cut.mesh_dim) * shard_bytes();
+    const bool as_term = embeds && wanted_->pending[cut.mesh_dim] == Pending::kSum;
+    Move& move = add(as_term ? Kind::kEmbed : Kind::kAllGather, cut.mesh_dim);
+    move.bytes = as_term ? 0 : peers(cut.mesh_dim) * shard_bytes();
+    held_.pending[cut.mesh_dim] = as_term ? Pending::kSum : Pending::kNone;
     undo(cut, move);
   }
 
@@ -158,10 +216,19 @@ class Mover {
 }  // namespace
 
 std::string_view to_string(Move::Kind kind) {
-  constexpr std::array<std::string_view, 14> kWords = {
-      "slice", "to_partial", "all_gather", "all_reduce", "reduce_scatter", "all_to_all", "shift",
-      "halo",  "fold_halo",  "narrow",     "trim",       "fill",           "select",     "pad"};
+  constexpr std::array<std::string_view, 15> kWords = {
+      "slice",      "to_partial", "all_gather", "all_reduce", "reduce_scatter",
+      "all_to_all", "shift",      "halo",       "fold_halo",  "narrow",
+      "trim",       "fill",       "select",     "pad",        "embed"};
   return kWords.at(static_cast<size_t>(kind));
+}
+
+Interval part_of(const Cut& cut, const Size& length, int64_t ranks, int64_t rank) {
+  return Line{{0}, cut.parts ? cut.parts->lengths : Shape()}.part(length, {ranks}, rank);
+}
+
+Size overlap(const Interval& a, const Interval& b) {
+  return max(min(a.end, b.end) - max(a.begin, b.begin), 0);
 }
 
 double local_bytes(const Shape& shape, int64_t item_bytes, const std::vector<Cut>& cuts,
@@ -170,7 +237,9 @@ double local_bytes(const Shape& shape, int64_t item_bytes, const std::vector<Cut
   for (int dim = 0; std::cmp_less(dim, shape.size()); ++dim) {
     double length = shape[dim].weight();
     for (const Cut& cut : cuts) {
-      if (cut.dim == dim) {
+      if (cut.dim == dim && cut.parts && shape[dim].weight() > 1) {
+        length = static_cast<double>(cut.pieces) * longest_part(cut, mesh);
+      } else if (cut.dim == dim) {
         const auto pieces = static_cast<double>(cut.pieces);
         length = pieces * std::ceil(length / (pieces * static_cast<double>(mesh[cut.mesh_dim])));
       }
@@ -181,11 +250,12 @@ double local_bytes(const Shape& shape, int64_t item_bytes, const std::vector<Cut
 }
 
 std::vector<Move> find_moves(const Shape& shape, int64_t item_bytes, const Layout& from,
-                             const Layout& to, const Mesh& mesh, const Coordinate* coordinate) {
+                             const Layout& to, const Mesh& mesh, const Coordinate* coordinate,
+                             bool embeds) {
   if (from == to) {
     return {};
   }
-  return Mover(shape, item_bytes, from, to, mesh, coordinate).run();
+  return Mover(shape, item_bytes, from, to, mesh, coordinate).run(embeds);
 }
 
 }  // namespace dtensor_rules

@@ -33,12 +33,15 @@ struct Move {
     kFill,    // its adjoint: adds a halo of zeros
     // Dim `made.dim` has `made.pieces` equal parts, and the mesh dim as many groups of neighbours.
     kSelect,  // keeps the part of the rank's group
-    kPad      // puts it back in its place, among zeros
+    kPad,     // puts it back in its place, among zeros
+    kEmbed    // undoes a cut by zeros for the other ranks' parts, which leaves a sum owed
   };
 
   Kind kind = Kind::kSlice;
   int mesh_dim = 0;
-  Cut undone;                        // kAllGather, kAllToAll
+  // The parts of these two are only those of the rank's line along `mesh_dim`. If both cut one dim,
+  // the all-to-all moves the borders between the parts.
+  Cut undone;                        // kAllGather, kAllToAll, kEmbed
   Cut made;                          // kSlice, kReduceScatter, kAllToAll, kSelect, kPad
   Pending pending = Pending::kNone;  // kToPartial, kAllReduce, kReduceScatter
   Size joined_length;                // of undone.dim after the move, given a coordinate
@@ -54,9 +57,15 @@ struct Move {
 std::string_view to_string(Move::Kind kind);
 
 // The steps that turn layout `from` into `to`, shrinking the tensor as early and growing it as late
-// as they can. Every rank gets the same steps. `coordinate` may be null.
+// as they can. Every rank gets the same steps. `coordinate` may be null. With `embeds`, a shard
+// becomes a term of a sum without being gathered.
 std::vector<Move> find_moves(const Shape& shape, int64_t item_bytes, const Layout& from,
-                             const Layout& to, const Mesh& mesh, const Coordinate* coordinate);
+                             const Layout& to, const Mesh& mesh, const Coordinate* coordinate,
+                             bool embeds = false);
+
+// A rank's part of one piece of `length` elements, under a cut of a move.
+Interval part_of(const Cut& cut, const Size& length, int64_t ranks, int64_t rank);
+Size overlap(const Interval& a, const Interval& b);
 
 // The size of the largest shard.
 double local_bytes(const Shape& shape, int64_t item_bytes, const std::vector<Cut>& cuts,

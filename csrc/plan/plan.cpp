@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "notation/errors.h"
+#include "plan/parts.h"
 #include "plan/search.h"
 
 namespace dtensor_rules {
@@ -102,6 +103,15 @@ Plan::Plan(std::shared_ptr<const Rule> rule, Call call)
   for (const auto& clause : rule_->clauses) {
     clause->prepare(call_);
   }
+  if (call_.local) {
+    for (TensorArgument& tensor : call_.tensors) {
+      tensor.admitted = !tensor.plain;
+    }
+    for (const std::vector<size_t>& tensors : group_tensors()) {
+      given_.push_back(place_parts(*rule_, call_, tensors));
+    }
+    settle_gradients(call_);
+  }
   for (TensorArgument& tensor : call_.tensors) {
     if (!tensor.admitted) {
       refuse_plain(tensor);
@@ -158,20 +168,30 @@ bool Plan::parts_a_mutated_tensor() const {
   return std::ranges::any_of(parted, [&](size_t first) { return mutated.contains(first); });
 }
 
-void Plan::bind_problems() {
-  problems_.clear();
-  std::vector<std::vector<const TensorArgument*>> members(call_.zipped ? common_length(call_) : 1);
+std::vector<std::vector<size_t>> Plan::group_tensors() {
+  std::vector<std::vector<size_t>> members(call_.zipped ? common_length(call_) : 1);
   for (size_t i = 0; i < call_.tensors.size(); ++i) {
     const TensorArgument& tensor = call_.tensors[i];
     const bool own = call_.zipped && tensor.index != kNotInList;
     const size_t first = own ? static_cast<size_t>(tensor.index) : 0;
     indices_[i] = {first, static_cast<int>(members[first].size())};
     for (size_t problem = first; problem < (own ? first + 1 : members.size()); ++problem) {
-      members[problem].push_back(&tensor);
+      members[problem].push_back(i);
     }
   }
-  for (const auto& tensors : members) {
-    restrict_splits(*rule_, call_, problems_.emplace_back(bind_problem(*rule_, call_, tensors)));
+  return members;
+}
+
+void Plan::bind_problems() {
+  problems_.clear();
+  for (const std::vector<size_t>& members : group_tensors()) {
+    std::vector<const TensorArgument*> tensors(members.size());
+    std::ranges::transform(members, tensors.begin(), [&](size_t i) { return &call_.tensors[i]; });
+    Problem& problem = problems_.emplace_back(bind_problem(*rule_, call_, tensors));
+    restrict_splits(*rule_, call_, problem);
+    if (call_.local) {
+      follow_parts(given_[problems_.size() - 1], problem);
+    }
   }
 }
 
@@ -332,7 +352,7 @@ std::vector<FactorShare> Plan::shares(const Coordinate& coordinate, std::string_
   return shares;
 }
 
-// The first rank of a mesh dim always gets a part of whatever is left to cut.
+// Of chunks, the first rank of a mesh dim always gets a part of whatever is left to cut.
 std::optional<Coordinate> Plan::busy_neighbour(size_t problem, const Coordinate& coordinate) const {
   const Split& split = splits_.at(problem);
   std::optional<Coordinate> busy;
@@ -341,6 +361,15 @@ std::optional<Coordinate> Plan::busy_neighbour(size_t problem, const Coordinate&
     if (range_of(problems_[problem], mesh_of(problem), split, cut.dim, tried).length == 0) {
       busy = Coordinate(tried);
       (*busy)[cut.mesh_dim] = 0;
+      if (cut.parts) {
+        const Shape& lengths = cut.parts->lengths;
+        const auto first = std::ranges::find_if(lengths, [](const Size& part) { return part > 0; });
+        const Coordinate there =
+            Line{cut.parts->mesh_dims}.coordinate(mesh_of(problem), first - lengths.begin());
+        for (const int mesh_dim : cut.parts->mesh_dims) {
+          (*busy)[mesh_dim] = there[mesh_dim];
+        }
+      }
     }
   }
   return busy;
@@ -375,6 +404,9 @@ bool Plan::shards_are_alike(int element) const {
     int64_t parts = 1;
     for (const Cut& other : cuts) {
       parts *= other.dim == cut.dim ? other.pieces * mesh[other.mesh_dim] : 1;
+    }
+    if (cut.parts) {
+      return std::ranges::all_of(cut.parts->lengths, [](const Size& part) { return part > 1; });
     }
     const bool alone = parts == mesh[cut.mesh_dim];
     return (alone && chunk_length(size, parts, parts - 1) > 1) ||

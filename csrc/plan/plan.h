@@ -111,6 +111,8 @@ class Plan {
     return call_.meshes[mesh_index(problem)];
   }
   void check_meshes() const;
+  // The tensors of each problem. It notes where each stands there.
+  std::vector<std::vector<size_t>> group_tensors();
   void bind_problems();
   void choose_splits();
   [[nodiscard]] bool parts_a_mutated_tensor() const;
@@ -125,6 +127,7 @@ class Plan {
   Call call_;
   std::vector<Problem> problems_;
   std::vector<Split> splits_;
+  std::vector<Split> given_;           // by the caller of `local`
   std::vector<OperandIndex> indices_;  // by tensor
 };
 

@@ -115,7 +115,8 @@ struct Problem {
   std::vector<BoundPattern> results;
   std::vector<LinearGroup> linear;
   Carry carry;
-  bool ranks_known = true;  // false when an `@` points at no dim: then results have any shape
+  bool ranks_known = true;      // false when an `@` points at no dim: then results have any shape
+  std::vector<Cut> given_cuts;  // of the factors, by the caller of `local`
   // If set, where a result ends up that the kernel leaves in the given layout.
   std::function<Layout(const Problem&, const Mesh&, const BoundPattern&, const Layout&)>
       destination;
@@ -132,6 +133,10 @@ void close(std::string& reason, const Pieces&... pieces) {
 // Matches the dims and finds the sizes. Throws ShardingError where they contradict the rule.
 Problem bind_problem(const Rule& rule, const Call& call,
                      const std::vector<const TensorArgument*>& tensors);
+
+// Only tells which dim of each operand has which factors.
+Problem match_problem(const Rule& rule, const Call& call,
+                      const std::vector<const TensorArgument*>& tensors);
 
 // Records what each factor and linear group of a bound problem allows.
 void restrict_splits(const Rule& rule, const Call& call, Problem& problem);

@@ -78,7 +78,8 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
       }
       if (sized.shortfall > 0) {
         const Shape shape = known_shape(result);
-        known = local_length(shape[dim], factor, split.cuts, mesh, coordinate);
+        known = local_length(shape[dim], static_cast<int>(dim),
+                             cut_layout(bound, mesh, split, result).cuts, mesh, coordinate);
         for (const Halo& halo : halos_of(split, result, shape)) {
           if (std::cmp_equal(halo.dim, dim)) {
             known = halo.widened(mesh, halo.line.index(mesh, coordinate)).length();
@@ -104,6 +105,9 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
     cut.pieces = std::max<int64_t>(cut.pieces, 1);
   }
   place.destination = destination_of(bound, mesh, result, place.layout);
+  for (Cut& cut : place.destination.cuts) {
+    cut.pieces = std::max<int64_t>(cut.pieces, 1);
+  }
   for (int factor = 0;
        result.pattern->combine == Combine::kMean && std::cmp_less(factor, bound.factors.size());
        ++factor) {
@@ -200,7 +204,7 @@ ResultPlace Plan::result_of_all(size_t index, const Shape* local_shape,
           std::max(place.layout.pending[mesh_dim], other.layout.pending[mesh_dim]);
     }
   }
-  place.destination = place.layout;
+  place.destination = call_.local ? Layout() : place.layout;
   return place;
 }
 

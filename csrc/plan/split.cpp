@@ -1,6 +1,7 @@
 #include "plan/split.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 namespace dtensor_rules {
@@ -52,7 +53,7 @@ Obstacle find_joint_obstacle(const Problem& problem, const Mesh& mesh, const Spl
   const Size outer = problem.factors[inner.outer].size.value_or(0);
   const auto is_plain = [&](const Cut& cut) {
     return (cut.dim != inner.outer && cut.dim != own[0].dim) ||
-           (cut.pieces == 1 && (cut == own[0] || !split.choices[cut.mesh_dim].joint));
+           (cut.pieces == 1 && !cut.parts && (cut == own[0] || !split.choices[cut.mesh_dim].joint));
   };
   if (!std::ranges::all_of(split.cuts, is_plain) ||
       !divides_evenly(outer, inner.outer, split.cuts, mesh)) {
@@ -113,35 +114,54 @@ struct Lengths {
   }
 };
 
-void add_cuts(const Problem& problem, const BoundPattern& bound, const Mesh& mesh,
-              const Split& split, Layout& layout) {
-  for (int dim = 0; std::cmp_less(dim, bound.dims.size()); ++dim) {
-    Size outer = 1;  // what a rank holds of the parts in front
-    for (const Extent& extent : bound.dims[dim].extents) {
-      Size local = extent.size.value_or(1);
-      for (const Cut& cut : split.cuts) {
-        if (cut.dim == extent.factor) {
-          if (const int64_t steps = outer_steps(problem, mesh, split, cut); steps > 1) {
-            outer = outer / steps;
-            local = local * steps;
-          }
-          layout.cuts.push_back({dim, cut.mesh_dim, outer.pin() * cut.pieces});
-          local = &extent == &bound.dims[dim].extents.back() ? local : local / mesh[cut.mesh_dim];
-        }
-      }
-      if (&extent != &bound.dims[dim].extents.back()) {
-        outer = outer * local;
-      }
-    }
+// The elements that `dim` has for each step of `factor`, in each piece.
+Size block_after(const BoundDim& dim, int factor) {
+  Size block = 1;
+  for (auto extent = dim.extents.rbegin(); extent->factor != factor; ++extent) {
+    block = block * extent->size.value_or(extent->guess);
   }
-  for (int mesh_dim = 0; std::cmp_less(mesh_dim, mesh.size()); ++mesh_dim) {
-    const Choice choice = split.choices[mesh_dim];
-    if (mesh[mesh_dim] == 1 && choice.kind == Choice::Kind::kSplit) {
-      if (const auto dim = bound.dim_of(choice.index)) {
-        layout.cuts.push_back({*dim, mesh_dim, 1});
-      }
-    }
+  return block;
+}
+
+Shape in_elements(Shape steps, const Size& block, const Size& shortfall) {
+  bool last = true;
+  for (auto length = steps.rbegin(); length != steps.rend(); ++length) {
+    const bool is_short = *length > 0 && std::exchange(last, false);
+    *length = *length * block - (is_short ? shortfall : 0);
   }
+  return steps;
+}
+
+// Null if they are chunks after all, so that such a layout equals that of a DTensor.
+std::shared_ptr<const Parts> parts_in(const BoundDim& dim, const Cut& cut, int64_t pieces,
+                                      const Mesh& mesh) {
+  if (!cut.parts) {
+    return nullptr;
+  }
+  Shape lengths = in_elements(cut.parts->lengths, block_after(dim, cut.dim), dim.shortfall);
+  const Size total = std::accumulate(lengths.begin(), lengths.end(), Size(0));
+  const Line line{cut.parts->mesh_dims};
+  bool chunks = pieces == 1;
+  for (int64_t rank = 0; rank < std::ssize(lengths); ++rank) {
+    chunks = chunks && line.part(total, mesh, rank).length() == lengths[rank];
+  }
+  return chunks ? nullptr : std::make_shared<Parts>(Parts{line.mesh_dims, std::move(lengths)});
+}
+
+// The caller's parts serve as they are, or not at all.
+Obstacle find_parts_obstacle(const Problem& problem, const Split& split,
+                             const std::vector<Cut>& own, bool may_be_empty) {
+  const Parts& parts = *own[0].parts;
+  const auto shares = [&](const BoundPattern& bound) {
+    return shares_dim_with_split_factor(bound, split, own[0].dim);
+  };
+  if (!std::ranges::equal(own, parts.mesh_dims, {}, &Cut::mesh_dim) || !own.back().parts ||
+      std::ranges::any_of(problem.operands, shares) ||
+      std::ranges::any_of(problem.results, shares)) {
+    return Obstacle::kUneven;
+  }
+  return may_be_empty || std::ranges::count(parts.lengths, Size(0)) == 0 ? Obstacle::kNone
+                                                                         : Obstacle::kEmptyShard;
 }
 
 Obstacle obstacle_to(const Problem& problem, const Mesh& mesh, const Split& split, int factor,
@@ -152,6 +172,9 @@ Obstacle obstacle_to(const Problem& problem, const Mesh& mesh, const Split& spli
                        [&](const Cut& cut) { return cut.dim == factor; });
   if (std::ranges::any_of(own, [&](const Cut& cut) { return split.choices[cut.mesh_dim].joint; })) {
     return find_joint_obstacle(problem, mesh, split, own);
+  }
+  if (!own.empty() && own[0].parts) {
+    return find_parts_obstacle(problem, split, own, may_be_empty && !facts.packed);
   }
   const bool strided = std::ranges::any_of(own, [](const Cut& cut) { return cut.pieces > 1; });
   if (strided && (facts.contiguous || !in_mesh_order(own, mesh))) {
@@ -189,7 +212,12 @@ Range range_of(const Problem& problem, const Mesh& mesh, const Split& split, int
     range.mesh_dims.push_back(cut.mesh_dim);
   };
   for (const Cut& cut : split.cuts) {
-    if (cut.dim == factor) {
+    if (cut.dim == factor && cut.parts) {
+      const Interval held = cut.parts->held(cut.mesh_dim, mesh, coordinate);
+      range.offset = held.begin;
+      range.length = held.length();
+      range.mesh_dims.push_back(cut.mesh_dim);
+    } else if (cut.dim == factor) {
       const int64_t parts = mesh[cut.mesh_dim] / outer_steps(problem, mesh, split, cut);
       take(cut, parts, coordinate[cut.mesh_dim] % parts);
     }
@@ -218,6 +246,7 @@ Line line_of(const Split& split, int factor) {
   for (const Cut& cut : split.cuts) {
     if (cut.dim == factor) {
       line.mesh_dims.push_back(cut.mesh_dim);
+      line.lengths = cut.parts ? cut.parts->lengths : Shape();
     }
   }
   return line;
@@ -231,8 +260,10 @@ std::vector<Halo> halos_of(const Split& split, const BoundPattern& bound, const 
       for (const Extent& extent : bound.dims[*dim].extents) {
         block = extent.factor == reach.factor ? block : block * extent.size.value_or(extent.guess);
       }
-      halos.push_back({*dim, shape[*dim], reach.before * block, reach.after * block,
-                       line_of(split, reach.factor)});
+      Line line = line_of(split, reach.factor);
+      line.lengths = in_elements(std::move(line.lengths), block, bound.dims[*dim].shortfall);
+      halos.push_back(
+          {*dim, shape[*dim], reach.before * block, reach.after * block, std::move(line)});
     }
   }
   return halos;
@@ -284,9 +315,43 @@ Pending pending_of(const Problem& problem, Choice choice, const BoundPattern& re
   }
 }
 
-Layout operand_layout(const Problem& problem, const Mesh& mesh, const Split& split, int operand) {
+Layout cut_layout(const Problem& problem, const Mesh& mesh, const Split& split,
+                  const BoundPattern& bound) {
   Layout layout;
-  add_cuts(problem, problem.operands[operand], mesh, split, layout);
+  for (int dim = 0; std::cmp_less(dim, bound.dims.size()); ++dim) {
+    Size outer = 1;  // what a rank holds of the parts in front
+    for (const Extent& extent : bound.dims[dim].extents) {
+      Size local = extent.size.value_or(1);
+      for (const Cut& cut : split.cuts) {
+        if (cut.dim == extent.factor) {
+          if (const int64_t steps = outer_steps(problem, mesh, split, cut); steps > 1) {
+            outer = outer / steps;
+            local = local * steps;
+          }
+          const int64_t pieces = outer.pin() * cut.pieces;
+          layout.cuts.push_back(
+              {dim, cut.mesh_dim, pieces, parts_in(bound.dims[dim], cut, pieces, mesh)});
+          local = &extent == &bound.dims[dim].extents.back() ? local : local / mesh[cut.mesh_dim];
+        }
+      }
+      if (&extent != &bound.dims[dim].extents.back()) {
+        outer = outer * local;
+      }
+    }
+  }
+  for (int mesh_dim = 0; std::cmp_less(mesh_dim, mesh.size()); ++mesh_dim) {
+    const Choice choice = split.choices[mesh_dim];
+    if (mesh[mesh_dim] == 1 && choice.kind == Choice::Kind::kSplit) {
+      if (const auto dim = bound.dim_of(choice.index)) {
+        layout.cuts.push_back({*dim, mesh_dim, 1});
+      }
+    }
+  }
+  return layout;
+}
+
+Layout operand_layout(const Problem& problem, const Mesh& mesh, const Split& split, int operand) {
+  Layout layout = cut_layout(problem, mesh, split, problem.operands[operand]);
   for (size_t mesh_dim = 0; mesh_dim < mesh.size(); ++mesh_dim) {
     if (stays_partial(problem, split.choices[mesh_dim], operand)) {
       layout.pending[mesh_dim] = Pending::kSum;
@@ -297,8 +362,7 @@ Layout operand_layout(const Problem& problem, const Mesh& mesh, const Split& spl
 
 Layout result_layout(const Problem& problem, const Mesh& mesh, const Split& split,
                      const BoundPattern& result) {
-  Layout layout;
-  add_cuts(problem, result, mesh, split, layout);
+  Layout layout = cut_layout(problem, mesh, split, result);
   for (size_t mesh_dim = 0; mesh_dim < mesh.size(); ++mesh_dim) {
     layout.pending[mesh_dim] = pending_of(problem, split.choices[mesh_dim], result);
   }

@@ -56,6 +56,9 @@ Obstacle find_obstacle(const Problem& problem, const Mesh& mesh, const Split& sp
 // For cuts that can be made.
 bool leaves_a_shard_empty(const Problem& problem, const Mesh& mesh, const Split& split, int factor);
 
+// The cuts that `split` makes in a tensor, and no pending reduction.
+Layout cut_layout(const Problem& problem, const Mesh& mesh, const Split& split,
+                  const BoundPattern& bound);
 Layout operand_layout(const Problem& problem, const Mesh& mesh, const Split& split, int operand);
 // `result` may have had unknown sizes filled in.
 Layout result_layout(const Problem& problem, const Mesh& mesh, const Split& split,

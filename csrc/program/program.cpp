@@ -76,7 +76,9 @@ void Program::add_operands(const Builder& builder) {
   std::vector<std::vector<size_t>> sources(call.tensors.size());  // by the tensor's first position
   for (size_t i = 0; i < call.tensors.size(); ++i) {
     const TensorArgument& tensor = call.tensors[i];
-    const Outside arrival{tensor.layout, tensor.plain};
+    const Outside arrival{
+        tensor.layout,   tensor.plain, tensor.unstated != 0 || tensor.on_submesh,
+        tensor.unstated, tensor.terms, tensor.on_submesh ? std::optional(i) : std::nullopt};
     const Place place = plan_->operand(i);
     Path entry{tensor.label(), tensor.shape, tensor.item_bytes, {}, tensor.mesh};
     const Rank& rank = ranks_[tensor.mesh];
@@ -145,11 +147,13 @@ Path Program::write_back(size_t operand) const {
   const Redistribute& step = entry.redistribution();
   Place place = step.place;
   place.shares_halos = false;
+  Outside home = step.outside;
+  home.terms = 0;  // as for a result
   return {
       entry.label,
       entry.shape,
       entry.item_bytes,
-      {Redistribute(entry, ranks_[entry.mesh], /*inward=*/false, step.outside, std::move(place)),
+      {Redistribute(entry, ranks_[entry.mesh], /*inward=*/false, std::move(home), std::move(place)),
        WriteBack{}},
       entry.mesh};
 }
@@ -166,7 +170,8 @@ Path Program::result(size_t index, int element, const Returned* returned) const 
                                                           coordinate, returned->floating);
   const size_t mesh = plan_->mesh_index(plan_->problem_of(element));
   Path path{"result " + std::to_string(index), place.shape, 1, {}, mesh};
-  Wrap wrap{{place.destination}};
+  const bool local = plan_->call().local.has_value();
+  Wrap wrap{{place.destination, /*plain=*/local, local}};
   if (returned == nullptr) {
     path.item_bytes = widest_item_;
   } else {
@@ -178,9 +183,9 @@ Path Program::result(size_t index, int element, const Returned* returned) const 
   if (!(place.total == 1)) {
     path.steps.emplace_back(Scale{place.share, place.total});
   }
-  Redistribute exit(path, ranks_[mesh], /*inward=*/false, {place.destination}, place);
+  Redistribute exit(path, ranks_[mesh], /*inward=*/false, wrap.to, place);
   for (Move& move : exit.moves) {
-    move.finishes =
+    move.finishes |=
         move.kind == Move::Kind::kAllReduce && (place.finished >> move.mesh_dim & 1U) != 0;
   }
   path.steps.emplace_back(std::move(exit));

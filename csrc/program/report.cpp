@@ -115,6 +115,9 @@ std::vector<MoveReport> Program::report_moves() const {
     const bool mean = combine == Combine::kMean;
     for (const int element : plan_->may_move(index) ? result_elements() : std::vector<int>()) {
       add(result(index, element, nullptr), [&](const Move& move) {
+        if (plan_->call().local) {
+          return "local returns it finished, and split as splits says";
+        }
         if (move.finishes && combine == Combine::kLast) {
           return "every rank gets the last state";
         }

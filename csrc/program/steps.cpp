@@ -29,9 +29,23 @@ struct Adjoint {
   // would keep a gathered tensor's gradient at full size.
   static Outside home_of_gradient(const Redistribute& step, const Place& dual) {
     if (step.outside.plain) {
-      return step.outside;
+      return step.outside.gradient({step.outside.layout.cuts});
     }
     Layout home = dual.layout;
+    // Placements could not state these cuts, so each rank's part of the gradient becomes a term.
+    if (home.cuts != step.outside.layout.cuts &&
+        (step.outside.submesh ||
+         std::ranges::any_of(home.cuts, [](const Cut& cut) { return !!cut.parts; }))) {
+      for (const Cut& cut : std::exchange(home.cuts, step.outside.layout.cuts)) {
+        home.pending[cut.mesh_dim] = Pending::kSum;
+      }
+      for (const Cut& cut : home.cuts) {
+        home.pending[cut.mesh_dim] = Pending::kNone;
+      }
+      Outside outside = step.outside.gradient(std::move(home));
+      outside.local = true;
+      return outside;
+    }
     if (std::ranges::any_of(step.moves, [](const Move& move) {
           return move.kind == Move::Kind::kAllGather || move.kind == Move::Kind::kAllToAll;
         })) {
@@ -40,7 +54,7 @@ struct Adjoint {
         home.pending[cut.mesh_dim] = Pending::kNone;
       }
     }
-    return {home};
+    return step.outside.gradient(std::move(home));
   }
 };
 
@@ -56,6 +70,18 @@ Move halo_move(Move::Kind kind, const Halo& halo, const Rank& rank) {
 }
 
 }  // namespace
+
+Outside Outside::gradient(Layout stated) const {
+  Outside found = *this;
+  found.layout = std::move(stated);
+  for (size_t mesh_dim = 0; mesh_dim < kMaxMeshDims; ++mesh_dim) {
+    if ((unstated >> mesh_dim & 1U) != 0) {
+      const bool term = (terms >> mesh_dim & 1U) != 0 && layout.pending[mesh_dim] == Pending::kNone;
+      found.layout.pending[mesh_dim] = term ? Pending::kSum : Pending::kNone;
+    }
+  }
+  return found;
+}
 
 Redistribute::Redistribute(const Path& path, const Rank& rank, bool inward, Outside outside,
                            Place place)
@@ -80,7 +106,11 @@ Redistribute::Redistribute(const Path& path, const Rank& rank, bool inward, Outs
     const Layout there = canonical(this->outside.layout, shape, rank.mesh);
     const Layout here = canonical(std::move(layout), shape, rank.mesh);
     std::vector<Move> found = find_moves(shape, path.item_bytes, inward ? there : here,
-                                         inward ? here : there, rank.mesh, &rank.coordinate);
+                                         inward ? here : there, rank.mesh, &rank.coordinate,
+                                         /*embeds=*/this->outside.local && !inward);
+    for (Move& move : found) {
+      move.finishes = move.kind == Kind::kAllReduce && this->outside.local && !inward;
+    }
     moves.insert(moves.end(), found.begin(), found.end());
   }
   moves.insert(moves.end(), beside_kernel.begin(), beside_kernel.end());

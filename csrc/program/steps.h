@@ -32,6 +32,15 @@ struct Rank {
 struct Outside {
   Layout layout;
   bool plain = false;  // it is no DTensor
+  // Under `local`, the caller has said how it lies along the `unstated` mesh dims, and how its
+  // gradient does: that of a replica is whole, except along `terms`.
+  bool local = false;
+  uint32_t unstated = 0;
+  uint32_t terms = 0;
+  std::optional<size_t> submesh = std::nullopt;  // the operand whose mesh it lies on
+
+  // How its gradient lies along the unstated mesh dims, where `stated` says so for the others.
+  [[nodiscard]] Outside gradient(Layout stated) const;
 };
 
 struct Path;

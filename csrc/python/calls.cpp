@@ -10,6 +10,7 @@
 
 #include "python/bindings.h"
 #include "python/invocation.h"
+#include "runtime/bridge.h"
 
 namespace dtensor_rules {
 namespace {
@@ -23,7 +24,9 @@ bool observed = false;  // every call is announced to Python
 // owner nor the kernel, so it is in no cycle that Python cannot collect.
 class Calls {
  public:
-  explicit Calls(bool above_autograd) : reader_(above_autograd) {}
+  // With `takes_parts`, a call needs no DTensor to be distributed.
+  Calls(bool above_autograd, bool takes_parts)
+      : reader_(above_autograd), takes_parts_(takes_parts) {}
 
   void key_by(std::vector<size_t> positions, py::frozenset names) {
     reader_.key_by(std::move(positions), std::move(names));
@@ -35,17 +38,17 @@ class Calls {
       kwargs = nullptr;
     }
     Reading reading = read(owner, args, kwargs);
-    if (!reading.distributed && !reading.unusual) {
+    if (!reading.distributed && !reading.unusual && !takes_parts_) {
       return checked(PyObject_Call(kernel.ptr(), args, kwargs));
     }
     const bool cacheable = reading.cacheable && !reading.unusual;
     if (const Known* found = cacheable ? known_.find(reading.key) : nullptr) {
       // The kernel may release the GIL or call back, and the cache may change meanwhile.
       const Known known = *found;
-      if (observed || (host->strict && known.prepared->executable->program->communicates())) {
+      if (must_announce(*known.prepared->executable->program)) {
         owner.attr("announce")(known.planned);
       }
-      return run(owner, kernel, known, std::move(reading));
+      return run_known(owner, kernel, known, std::move(reading), args, kwargs);
     }
     const size_t generation = generation_;
     const py::dict keywords =
@@ -57,7 +60,7 @@ class Calls {
         if (generation == generation_) {
           known_.insert(std::move(reading.key), known);
         }
-        return run(owner, kernel, known, std::move(reading));
+        return run_known(owner, kernel, known, std::move(reading), args, kwargs);
       }
     }
     const py::tuple first = owner.attr("run_new")(py::handle(args), keywords);
@@ -106,6 +109,12 @@ class Calls {
     std::shared_ptr<const Prepared> prepared;
   };
 
+  static bool must_announce(const Program& program) {
+    return observed || (host->strict && program.communicates()) ||
+           ((program.moves_operands() || program.communicates()) &&
+            dtensors->wants_explicit_moves());
+  }
+
   static Known known_as(const py::object& planned) {
     return {planned, planned.attr("prepared").cast<std::shared_ptr<Prepared>>()};
   }
@@ -118,6 +127,15 @@ class Calls {
       owner.attr("plan")(py::handle(args), kwargs == nullptr ? py::dict() : py::handle(kwargs));
       throw;
     }
+  }
+
+  static py::object run_known(py::handle owner, py::handle kernel, const Known& known,
+                              Reading&& reading, PyObject* args, PyObject* kwargs) {
+    if (known.prepared->bridged) {
+      return owner.attr("execute")(known.planned, py::handle(args),
+                                   kwargs == nullptr ? py::dict() : py::handle(kwargs));
+    }
+    return run(owner, kernel, known, std::move(reading));
   }
 
   static py::object run(py::handle owner, py::handle kernel, const Known& known,
@@ -136,6 +154,7 @@ class Calls {
   }
 
   Reader reader_;
+  bool takes_parts_;
   py::handle plan_new_ = interned("plan_new");
   size_t generation_ = 0;
   LruCache<Known> known_{kMaxPrograms, kMaxKeyWords};
@@ -190,13 +209,15 @@ py::object make_entry(const py::object& calls, py::handle owner, py::handle kern
 std::shared_ptr<Prepared> prepare(std::shared_ptr<Plan> plan, const std::string& name,
                                   std::vector<std::vector<std::shared_ptr<Distribution>>> by_mesh,
                                   bool traced, size_t count, py::tuple keywords,
-                                  const std::vector<std::pair<int, bool>>& returns) {
+                                  const std::vector<std::pair<int, bool>>& returns,
+                                  std::map<size_t, Submesh> submeshes) {
   std::vector<Site> sites;
   std::vector<Coordinate> coordinates;
   for (auto& spellings : by_mesh) {
     coordinates.push_back(spellings.at(0)->mesh->coordinate);
     sites.push_back({name, spellings[0]->mesh, std::move(spellings)});
   }
+  sites.at(0).submeshes = std::move(submeshes);
   auto prepared = std::make_shared<Prepared>();
   prepared->executable = std::make_shared<Executable>(
       std::make_shared<Program>(std::move(plan), coordinates), std::move(sites), traced);
@@ -211,6 +232,10 @@ std::shared_ptr<Prepared> prepare(std::shared_ptr<Plan> plan, const std::string&
 
 // For callers that call the kernel themselves.
 void bind_invocation(py::module_& m) {
+  py::class_<Submesh>(m, "Submesh")
+      .def(py::init<std::shared_ptr<LocalMesh>, std::vector<int>>())
+      .def_readonly("mesh_dims", &Submesh::mesh_dims)
+      .def("extended", &Submesh::extended);
   py::class_<Prepared, std::shared_ptr<Prepared>>(m, "Prepared")
       .def(py::init(&prepare))
       .def_property_readonly(
@@ -218,6 +243,26 @@ void bind_invocation(py::module_& m) {
           [](const Prepared& prepared) {
             return std::const_pointer_cast<Program>(prepared.executable->program);
           })
+      .def_readwrite("bridged", &Prepared::bridged)
+      .def("to_dtensor",
+           [](const Prepared& prepared, size_t operand, const at::Tensor& tensor) {
+             return naming(prepared.executable->site->name, [&] {
+               return bridge::to_dtensor(*prepared.executable, operand, host->unwrap(tensor));
+             });
+           })
+      .def("to_part",
+           [](const Prepared& prepared, const at::Tensor& result, size_t index, int element) {
+             return naming(prepared.executable->site->name, [&] {
+               return bridge::to_part(*prepared.executable, index, element, host->unwrap(result));
+             });
+           })
+      .def("departure",
+           [](const Prepared& prepared, size_t index, int element) {
+             const Path* path = prepared.executable->latest_result_path(index, element);
+             return path == nullptr ? std::nullopt
+                                    : std::optional(std::pair(
+                                          path->shape, path->redistribution().outside.layout));
+           })
       .def("rearrange",
            [](Prepared& prepared, std::vector<py::object> defaults, std::vector<size_t> order,
               py::tuple keywords, std::map<std::string, size_t> rewritten) {
@@ -267,7 +312,7 @@ void bind_calls(py::module_& m) {
       .def(py::init<const at::Tensor&>())
       .def("differs", &Snapshot::differs);
   py::class_<Calls>(m, "Calls")
-      .def(py::init<bool>())
+      .def(py::init<bool, bool>())
       .def("key_by", &Calls::key_by)
       .def("entry", &make_entry)
       .def("execute", &Calls::execute)

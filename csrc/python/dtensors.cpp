@@ -65,7 +65,8 @@ DTensors::DTensors(py::object helpers)
       type_(helpers_.attr("DTensor")),
       new_(type_.attr("__new__")),
       pending_type_(helpers_.attr("PENDING_TYPE")),
-      traced_types_(helpers_.attr("TRACED_TYPES")) {}
+      traced_types_(helpers_.attr("TRACED_TYPES")),
+      explicit_context_(helpers_.attr("explicit_context")) {}
 
 bool DTensors::is_traced(const at::Tensor& local) const {
   return !is_ordinary(local) && py::isinstance(checked(THPVariable_Wrap(local)), traced_types_);

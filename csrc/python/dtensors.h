@@ -36,6 +36,8 @@ class DTensors final : public Host {
   // The shard of a DTensor, or else the tensor.
   [[nodiscard]] py::object local_of(PyObject* tensor, bool distributed) const;
   std::shared_ptr<Distribution> distribution(py::handle dtensor);
+  // Whether an ExplicitRedistributionContext of torch is active.
+  [[nodiscard]] bool wants_explicit_moves() const { return !explicit_context_().is_none(); }
 
   void with_lock(c10::function_ref<void()> work) override;
   void without_lock(c10::function_ref<void()> work) override;
@@ -65,6 +67,7 @@ class DTensors final : public Host {
   py::object new_;
   py::object pending_type_;
   py::object traced_types_;
+  py::object explicit_context_;
   py::handle local_ = interned("_local_tensor");
   py::handle spec_ = interned("_spec");
   py::handle dict_ = interned("__dict__");

@@ -28,6 +28,7 @@ struct Prepared {
   py::tuple keywords;
   std::map<std::string, size_t> rewritten;  // by the rule's name
   std::vector<Return> returns;
+  bool bridged = false;  // Python runs the call on DTensors: see bridge.h
 };
 
 // Takes a value, the rule's result that it is or belongs to, and its index in a list.

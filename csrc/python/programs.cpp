@@ -21,7 +21,8 @@ std::shared_ptr<Plan> make_plan(std::shared_ptr<Rule> rule, std::vector<Mesh> me
                                 std::vector<TensorFacts> tensors,
                                 std::map<std::string, Size> integers, std::set<std::string> numbers,
                                 std::vector<ResultKind> results, std::string whole_because,
-                                bool is_op, bool declares_writes) {
+                                bool is_op, bool declares_writes, std::optional<Local> local,
+                                const std::map<size_t, uint32_t>& submeshes) {
   if (results.size() != rule->results.size() || meshes.empty() ||
       std::ranges::any_of(meshes, [](const Mesh& mesh) { return mesh.size() > kMaxMeshDims; })) {
     throw py::value_error(
@@ -37,6 +38,15 @@ std::shared_ptr<Plan> make_plan(std::shared_ptr<Rule> rule, std::vector<Mesh> me
                             item_bytes, std::move(layout),
                             mutated ? Access::kMutate : Access::kRead, gradient, plain, admitted,
                             std::min(first, call.tensors.size()), floating, mesh});
+    call.tensors.back().unstated = local && plain ? ~0U : 0;
+  }
+  for (const auto& [tensor, unstated] : submeshes) {
+    call.tensors.at(tensor).unstated = unstated;
+    call.tensors.at(tensor).on_submesh = true;
+  }
+  if (local) {
+    local->shapes.resize(call.tensors.size());
+    call.local = std::move(local);
   }
   return std::make_shared<Plan>(std::move(rule), std::move(call));
 }
@@ -46,6 +56,12 @@ void bind_plan(py::module_& m) {
       .value("tensor", ResultKind::kTensor)
       .value("list", ResultKind::kList)
       .value("unknown", ResultKind::kUnknown);
+  py::class_<Local>(m, "Local")
+      .def(py::init([](std::vector<std::string> names,
+                       std::vector<std::optional<Local::Target>> splits,
+                       std::optional<uint32_t> summed, std::vector<std::vector<Shape>> shapes) {
+        return Local{std::move(names), std::move(splits), summed, std::move(shapes)};
+      }));
   py::class_<ResultPlace>(m, "ResultPlace")
       .def_readonly("shape", &ResultPlace::shape)
       .def_property_readonly("layout", [](const ResultPlace& place) { return place.layout; })
@@ -68,11 +84,18 @@ void bind_plan(py::module_& m) {
   py::class_<Plan, std::shared_ptr<Plan>>(m, "Plan")
       .def(py::init(&make_plan))
       .def_property_readonly("problem_count", &Plan::problem_count)
+      .def_property_readonly("result_count",
+                             [](const Plan& plan) { return plan.rule().results.size(); })
       .def_property_readonly("cost", &Plan::cost)
       .def("choices", &Plan::choices)
       .def("possible_choices", &Plan::possible_choices)
       .def("force", &Plan::force)
       .def("leaves_a_rank_idle", &Plan::leaves_a_rank_idle)
+      .def("arrival",
+           [](const Plan& plan, size_t tensor) {
+             const TensorArgument& facts = plan.call().tensors.at(tensor);
+             return std::tuple(facts.shape, facts.layout, facts.terms);
+           })
       .def("operand", [](const Plan& plan, size_t tensor) { return plan.operand(tensor).layout; })
       .def(
           "result",

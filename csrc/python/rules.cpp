@@ -102,7 +102,8 @@ Layout make_layout(std::vector<Cut> cuts, const std::vector<Pending>& pending) {
 
 void bind_layouts(py::module_& m) {
   py::class_<Cut>(m, "Cut")
-      .def(py::init<int, int, int64_t>())
+      .def(py::init(
+          [](int dim, int mesh_dim, int64_t pieces) { return Cut{dim, mesh_dim, pieces}; }))
       .def_readonly("dim", &Cut::dim)
       .def_readonly("mesh_dim", &Cut::mesh_dim)
       .def_readonly("pieces", &Cut::pieces);

@@ -6,13 +6,14 @@
 #include <utility>
 #include <vector>
 
+#include "plan/moves.h"
 #include "runtime/symbols.h"
 
 namespace dtensor_rules::chunks {
 namespace {
 
 bool is_even(const Size& length, const Cut& cut, int64_t ranks) {
-  return length % (cut.pieces * ranks) == 0;
+  return !cut.parts && length % (cut.pieces * ranks) == 0;
 }
 
 // The number and the length of the full pieces, then of a shorter last one.
@@ -25,7 +26,16 @@ std::vector<std::pair<Size, Size>> runs(const Size& length, int64_t pieces) {
 }
 
 Size part_length(const Size& length, const Cut& cut, int64_t ranks, int64_t rank) {
-  return local_length(length, 0, {{0, 0, cut.pieces}}, {ranks}, {rank});
+  return cut.parts ? cut.parts->lengths[rank] * cut.pieces
+                   : local_length(length, 0, {{0, 0, cut.pieces}}, {ranks}, {rank});
+}
+
+Size longest_length(const Size& length, const Cut& cut, int64_t ranks) {
+  Size longest = part_length(length, cut, ranks, 0);
+  for (int64_t rank = 1; cut.parts && rank < ranks; ++rank) {
+    longest = max(longest, part_length(length, cut, ranks, rank));
+  }
+  return longest;
 }
 
 at::Tensor narrow(const at::Tensor& tensor, int dim, const Size& start, const Size& length) {
@@ -56,6 +66,11 @@ at::Tensor take(const at::Tensor& whole, const Cut& cut, int64_t ranks, int64_t 
         .select(dim + 1, rank)
         .flatten(dim, dim + 1);
   }
+  if (cut.parts) {
+    const Interval own = part_of(cut, length, ranks, rank);
+    const at::Tensor pieces = unflatten(whole, dim, {cut.pieces, length / cut.pieces});
+    return narrow(pieces, dim + 1, own.begin, own.length()).flatten(dim, dim + 1);
+  }
   if (cut.pieces == 1) {
     return chunk(whole, dim, ranks, rank);
   }
@@ -74,7 +89,7 @@ at::Tensor pad(const at::Tensor& part, const Size& length, const Cut& cut, int64
     return part;
   }
   Shape shape = to_shape(part.sym_sizes());
-  shape[cut.dim] = part_length(length, cut, ranks, 0) - shape[cut.dim];
+  shape[cut.dim] = longest_length(length, cut, ranks) - shape[cut.dim];
   return shape[cut.dim] == 0 ? part
                              : at::cat({part, part.new_zeros_symint(to_symints(shape))}, cut.dim);
 }
@@ -108,6 +123,14 @@ at::Tensor stack(const at::Tensor& whole, const Cut& cut, int64_t ranks) {
 
 at::Tensor join(const at::Tensor& stacked, const Size& length, const Cut& cut, int64_t ranks) {
   const int dim = cut.dim;
+  if (cut.parts) {
+    std::vector<at::Tensor> parts;
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      const at::Tensor part = unpad(stacked.select(0, rank), length, cut, ranks, rank);
+      parts.push_back(unflatten(part, dim, {cut.pieces, cut.parts->lengths[rank]}));
+    }
+    return at::cat(parts, dim + 1).flatten(dim, dim + 1);
+  }
   if (cut.pieces == 1) {
     const at::Tensor padded = (dim == 0 ? stacked : stacked.movedim(0, dim)).flatten(dim, dim + 1);
     return is_even(length, cut, ranks) ? padded : narrow(padded, dim, 0, length);

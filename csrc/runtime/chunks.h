@@ -9,7 +9,7 @@
 namespace dtensor_rules::chunks {
 
 at::Tensor take(const at::Tensor& whole, const Cut& cut, int64_t ranks, int64_t rank);
-// Lengthens a part to that of rank 0, which is the longest.
+// Lengthens a part to the longest.
 at::Tensor pad(const at::Tensor& part, const Size& length, const Cut& cut, int64_t ranks);
 at::Tensor unpad(const at::Tensor& padded, const Size& length, const Cut& cut, int64_t ranks,
                  int64_t rank);

@@ -190,7 +190,8 @@ void Frame::check_captured(std::span<const Result> results) const {
   // A trainable plain operand may be captured too, and then looks like a leaf made of its shard.
   c10::SmallVector<const at::Tensor*, 8> detachable;
   for (size_t i = 0; i < shards_.size(); ++i) {
-    if (operands_[i].distribution || !operands_[i].tensor.requires_grad()) {
+    if (operands_[i].distribution || !operands_[i].tensor.requires_grad() ||
+        !program().plan().call().tensors[i].layout.cuts.empty()) {
       detachable.push_back(shards_[i]);
     }
   }

@@ -97,6 +97,12 @@ std::shared_ptr<BoundPath> Executable::result_path(size_t index, int element,
   return path;
 }
 
+const Path* Executable::latest_result_path(size_t index, int element) const {
+  const std::vector<KnownResult>& known = results_.at(index);
+  const auto slot = static_cast<size_t>(int64_t{element} + 1);
+  return slot < known.size() && known[slot].path ? &known[slot].path->path() : nullptr;
+}
+
 std::shared_ptr<BoundPath> Executable::write_back(size_t operand) {
   write_backs_.resize(entries->size());
   if (!write_backs_[operand]) {
@@ -164,9 +170,10 @@ Frame::Frame(std::shared_ptr<Executable> executable, std::span<const Sharded> op
 }
 
 at::Device Frame::device() const {
-  return std::ranges::find_if(operands_,
-                              [](const Sharded& operand) { return !!operand.distribution; })
-      ->local.device();
+  const auto found = std::ranges::find_if(operands_, [](const Sharded& operand) {
+    return operand.distribution || !operand.local.is_cpu();
+  });
+  return (found == operands_.end() ? operands_[0] : *found).local.device();
 }
 
 const CallKernel* Frame::run_to_kernel(Arguments& arguments) {

@@ -30,6 +30,8 @@ class Executable {
   std::shared_ptr<BoundPath> result_path(size_t index, int element, const at::Tensor& local,
                                          const std::vector<int64_t>& dim_order,
                                          uint32_t whole_gradient);
+  // That of the latest call, or null.
+  [[nodiscard]] const Path* latest_result_path(size_t index, int element) const;
   std::shared_ptr<BoundPath> write_back(size_t operand);
   bool shards_are_alike(int element);
   // Whether the kernel gets different parts of it on different ranks.

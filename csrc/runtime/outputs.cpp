@@ -192,6 +192,7 @@ void Frame::adopt_shape(size_t operand, std::span<const Result> results) {
   });
   const bool tracked = shard.requires_grad() && c10::GradMode::is_enabled();
   if (result == results.end() || executable_->traced || !target.distribution ||
+      program().plan().call().local ||
       (tracked && target.tensor.requires_grad() &&
        (target.tensor.is_view() || target.tensor.is_leaf()))) {
     const at::IntArrayRef geometry = before_[operand].geometry;

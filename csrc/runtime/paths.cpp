@@ -3,6 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/ones_like.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
@@ -28,6 +29,22 @@ at::Tensor to_partial(const at::Tensor& local, Pending op, int64_t rank) {
     return local;
   }
   return op == Pending::kSum ? at::zeros_like(local) : at::ones_like(local);
+}
+
+at::Tensor recut(const at::Tensor& local, const Move& move, const LocalMesh& mesh) {
+  const int64_t ranks = mesh.mesh[move.mesh_dim];
+  const auto rows = [&](int64_t from, int64_t to) {
+    return overlap(part_of(move.undone, move.joined_length, ranks, from),
+                   part_of(move.made, move.joined_length, ranks, to));
+  };
+  Shape sent;
+  Shape received;
+  for (int64_t peer = 0; peer < ranks; ++peer) {
+    sent.push_back(rows(mesh.coordinate[move.mesh_dim], peer));
+    received.push_back(rows(peer, mesh.coordinate[move.mesh_dim]));
+  }
+  return collectives::exchange(local.movedim(move.made.dim, 0), sent, received, mesh, move.mesh_dim)
+      .movedim(0, move.made.dim);
 }
 
 at::Tensor run_move(at::Tensor local, const Move& move, const LocalMesh& mesh) {
@@ -56,8 +73,17 @@ at::Tensor run_move(at::Tensor local, const Move& move, const LocalMesh& mesh) {
       local = chunks::pad(local, move.joined_length, move.undone, ranks);
       local = collectives::all_gather(local, mesh, move.mesh_dim);
       return chunks::join(local, move.joined_length, move.undone, ranks);
+    case Kind::kEmbed: {
+      local = chunks::pad(local, move.joined_length, move.undone, ranks);
+      std::vector<at::Tensor> parts(ranks, at::zeros_like(local));
+      parts[rank] = local;
+      return chunks::join(at::stack(parts), move.joined_length, move.undone, ranks);
+    }
     default:
       break;
+  }
+  if (move.kind == Kind::kAllToAll && move.made.dim == move.undone.dim) {
+    return recut(local, move, mesh);
   }
   const Size length = to_size(local.sym_size(move.made.dim));
   if (move.kind == Kind::kReduceScatter) {
@@ -118,6 +144,28 @@ at::Tensor make_dense(const at::Tensor& local, const std::vector<int64_t>& order
 }
 
 }  // namespace
+
+Layout Submesh::extended(const Layout& layout) const {
+  Layout found{layout.cuts};
+  for (Cut& cut : found.cuts) {
+    cut.mesh_dim = mesh_dims[cut.mesh_dim];
+  }
+  for (size_t own = 0; own < mesh_dims.size(); ++own) {
+    found.pending[mesh_dims[own]] = layout.pending[own];
+  }
+  return found;
+}
+
+Layout Submesh::restricted(const Layout& layout) const {
+  Layout found{layout.cuts};
+  for (Cut& cut : found.cuts) {
+    cut.mesh_dim = static_cast<int>(std::ranges::find(mesh_dims, cut.mesh_dim) - mesh_dims.begin());
+  }
+  for (size_t own = 0; own < mesh_dims.size(); ++own) {
+    found.pending[own] = layout.pending[mesh_dims[own]];
+  }
+  return found;
+}
 
 // One run of a path. `value` is a shard between Unwrap and Wrap.
 struct BoundPath::Run {
@@ -201,6 +249,11 @@ struct BoundPath::Run {
 
   [[nodiscard]] Handle make_spec(const Wrap& step, const Shape& global_strides) const {
     const Site& site = *bound.site_;
+    if (step.to.submesh) {
+      const Submesh& submesh = site.submeshes.at(*step.to.submesh);
+      return host->make_spec(*submesh.mesh, submesh.restricted(step.to.layout), nullptr,
+                             bound.path_.shape, global_strides, value.scalar_type());
+    }
     const auto spelling = std::ranges::find_if(site.spellings, [&](const auto& known) {
       return known->stated_by_placements && known->layout == step.to.layout;
     });
@@ -245,7 +298,13 @@ at::Tensor BoundPath::leave(const at::Tensor& local, const Sharded* target, cons
 std::shared_ptr<BoundPath> BoundPath::adjoint(const Distribution* arrival) {
   const int64_t number = arrival == nullptr ? -1 : arrival->number;
   if (!adjoint_ || adjoint_for_ != number) {
-    const Outside outside = arrival == nullptr ? Outside{{}, true} : Outside{arrival->layout};
+    const Outside& own = path_.redistribution().outside;
+    Outside outside = arrival == nullptr ? Outside{{}, true} : Outside{arrival->layout};
+    if (own.submesh && arrival != nullptr) {
+      outside = own.gradient(site_->submeshes.at(*own.submesh).extended(arrival->layout));
+    } else if (own.plain && arrival == nullptr) {
+      outside = own.gradient({own.layout.cuts});
+    }
     auto made = std::make_shared<BoundPath>(path_.adjoint(*site_->mesh, outside), site_);
     adjoint_for_ = number;
     adjoint_ = made;

@@ -1,6 +1,7 @@
 // Runs the steps of one tensor. Autograd sees none of this: see boundary.h.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -9,11 +10,22 @@
 
 namespace dtensor_rules {
 
+// The mesh of a DTensor under `local`, which has some of the dims of the call's.
+struct Submesh {
+  std::shared_ptr<LocalMesh> mesh;
+  std::vector<int> mesh_dims;  // of the call's mesh, for each of its own
+
+  // A layout on this mesh as one on the call's, and the other way round.
+  [[nodiscard]] Layout extended(const Layout& layout) const;
+  [[nodiscard]] Layout restricted(const Layout& layout) const;
+};
+
 // What all the paths of a program share.
 struct Site {
   std::string name;  // of the op or function
   std::shared_ptr<LocalMesh> mesh;
   std::vector<std::shared_ptr<Distribution>> spellings;  // the operands', without repeats
+  std::map<size_t, Submesh> submeshes = {};              // by operand
 };
 
 // A path, and what its earlier runs have worked out.

@@ -185,8 +185,9 @@ bool is_view_of(const at::Tensor& part, const at::Tensor& whole) {
 bool can_be_view(const BoundPath& entry, const BoundPath& exit) {
   const Redistribute& in = entry.path().redistribution();
   const Layout& out = exit.path().redistribution().place.layout;
-  return !in.outside.plain && !exit.moves() && exit.path().steps.size() == 2 &&
-         in.place.layout.pending == out.pending && in.place.layout.cuts.size() == out.cuts.size() &&
+  return !in.outside.plain && !exit.path().redistribution().outside.plain && !exit.moves() &&
+         exit.path().steps.size() == 2 && in.place.layout.pending == out.pending &&
+         in.place.layout.cuts.size() == out.cuts.size() &&
          std::ranges::all_of(out.cuts, [&](const Cut& cut) {
            return in.place.layout.cut_on(cut.mesh_dim) != nullptr;
          });

@@ -1,6 +1,7 @@
 """What a DTensor is made of."""
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -9,9 +10,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec as Spec
 from torch.distributed.tensor._dtensor_spec import TensorMeta
+from torch.distributed.tensor._utils import ExplicitRedistributionContext
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
 __all__ = ["AsyncCollectiveTensor", "Spec", "StridedShard"]
+
+
+# Gives this thread's ExplicitRedistributionContext, or None.
+explicit_context = functools.partial(getattr, ExplicitRedistributionContext._local, "_active", None)
+
+
+def explicit_settings(context: ExplicitRedistributionContext) -> tuple[bool, bool, bool]:
+    """Whether it is enabled, objects to moves that send nothing too, and raises or only logs."""
+    return context._enable, context._strict, context._raise_on_redistribution
 
 
 def local_of(tensor: DTensor) -> torch.Tensor:

@@ -18,6 +18,15 @@ def call_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values()]
 
 
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its own parameters and buffers. These take any tensor, as its attributes do not."""
+    return module._parameters, module._buffers
+
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def after_pre_hooks(module: nn.Module, x: Any) -> Any:
     """What the forward of `module(x)` would get."""
     args: Any = (x,)

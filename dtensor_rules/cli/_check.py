@@ -28,18 +28,6 @@ _Check = Callable[
 ]
 
 
-def _subject(text: str) -> Any:
-    module, colon, path = text.rpartition(":")
-    if "::" in text or not colon:
-        return text
-    found = _loading.import_module(module)
-    for name in path.split("."):
-        if not hasattr(found, name):
-            raise LoadError(f"{module} has no {path}. {suggest(name, dir(found))}".strip())
-        found = getattr(found, name)
-    return found
-
-
 def _draw(label: str, sample: TensorSample) -> torch.Tensor:
     if sample.placements is not None:
         raise ShardingError(f"{label} has placements, but all are tried. Give just its shape.")
@@ -139,7 +127,7 @@ def _infer(
 
 def _run(check: _Check, options: argparse.Namespace) -> tuple[int, object]:
     _loading.load(options)
-    op = _subject(options.op)
+    op = _loading.subject(options.op)
     signature = target_of(op).signature
     try:
         text, report = check(options, op, *_call(signature, options))
@@ -167,7 +155,10 @@ def add_commands(commands: Any) -> None:
         "infer", help="find a rule by experiment", epilog=_EXAMPLE.format("infer")
     )
     for parser, check in ((verifying, _verify), (inferring, _infer)):
-        parser.add_argument("op", help="namespace::name[.overload], or module:function")
+        parser.add_argument(
+            "op",
+            help="namespace::name[.overload], or module:name of a function, a class or a module",
+        )
         parser.add_argument(
             "arguments",
             nargs="*",

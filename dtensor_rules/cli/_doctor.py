@@ -11,7 +11,7 @@ import torch
 from dtensor_rules._compat import dispatcher
 from dtensor_rules._compat.dispatcher import OpOverload, pytree
 from dtensor_rules._errors import LoadError, RuleError, ShardingError
-from dtensor_rules._schema import resolve_op, suggest
+from dtensor_rules._schema import is_op, resolve_op, suggest
 from dtensor_rules.cli import _loading
 from dtensor_rules.cli._samples import TensorSample, as_tensors, parse_samples
 from dtensor_rules.doctor._calls import Call, holds_tensors
@@ -19,7 +19,13 @@ from dtensor_rules.doctor._diagnose import diagnose
 from dtensor_rules.doctor._entry import Entry
 from dtensor_rules.doctor._finding import SEVERITIES, Finding
 from dtensor_rules.doctor._libraries import UnsafeLibrary, check_import
-from dtensor_rules.sharding.internals import kernel_and_signature
+from dtensor_rules.sharding.internals import (
+    Signature,
+    callee_of_wrapped,
+    kernel_and_signature,
+    rules,
+    subject_named,
+)
 
 _EXAMPLE = "example: dtensor-rules doctor --library ops.so mylib::add a=8x16 b=8x16:float32"
 
@@ -66,6 +72,24 @@ def _tensor(sample: TensorSample, generator: torch.Generator) -> torch.Tensor:
     return torch.zeros(sample.shape, dtype=sample.dtype)  # in range as an index
 
 
+def _function_samples(signature: Signature, words: list[str]) -> tuple[list[Any], dict[str, Any]]:
+    generator = torch.Generator().manual_seed(0)
+    values: dict[str, Any] = pytree.tree_map_only(
+        TensorSample, lambda sample: _tensor(sample, generator), parse_samples(words, signature)
+    )
+    args: list[Any] = []
+    while (name := signature.name_of(len(args))) in values:
+        args.append(values.pop(name))
+    return args, values
+
+
+def _examine_function(subject: Any, words: list[str]) -> tuple[str, None, list[Finding]]:
+    callee = callee_of_wrapped(subject)
+    signature = kernel_and_signature(subject)[1] if callee is None else callee.signature
+    samples = _function_samples(signature, words) if words else ()
+    return signature.name, None, diagnose(subject, *samples)
+
+
 def _samples(op: OpOverload, words: list[str]) -> dict[str, Any]:
     generator = torch.Generator().manual_seed(0)
     tensors = {a.name for a in dispatcher.schema_of(op).arguments if holds_tensors(a)}
@@ -99,12 +123,22 @@ Report = list[tuple[str, Entry | None, list[Finding]]]
 def _examine(options: argparse.Namespace) -> Report:
     words = [word for word in options.words if "=" in word]
     targets = [word for word in options.words if "=" not in word]
+    ruled = set(rules())
     try:
         loaded = _load(options)
     except UnsafeLibrary as error:
         finding = Finding(error.subject, error.code, "error", error.problem, error.fix)
         return [(error.subject, None, [finding])]
-    names = [name for target in targets for name in _names_for(target)] or sorted(loaded)
+    subjects = list(map(_loading.subject, targets)) or [
+        subject_named(name) for name in rules() if name not in ruled
+    ]
+    functions = [subject for subject in subjects if not is_op(subject)]
+    if targets and len(functions) == len(targets) and not (words and len(targets) > 1):
+        return [_examine_function(subject, words) for subject in functions]
+    ops = [target for target, it in zip(targets, subjects, strict=False) if is_op(it)]
+    names = [name for target in ops for name in _names_for(target)] or sorted(loaded)
+    if not names and functions and not words:
+        return [_examine_function(subject, []) for subject in functions]
     if not names and (options.library or options.modules):
         raise LoadError("what was loaded defines no new op. Name the op or the namespace.")
     if not names:
@@ -122,7 +156,7 @@ def _examine(options: argparse.Namespace) -> Report:
             op = resolve_op(name)
             samples = _samples(op, words) if words else None
             report.append((name, Entry(op), diagnose(op, None, samples)))
-    return report
+    return report + [_examine_function(subject, []) for subject in functions]
 
 
 def _as_json(report: Report) -> list[dict[str, Any]]:
@@ -166,7 +200,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "words",
         nargs="*",
-        metavar="OP|NAMESPACE|NAME=VALUE",
+        metavar="OP|NAMESPACE|MODULE:NAME|NAME=VALUE",
         help="what to examine (default: all that was loaded), and sample arguments for one op",
     )
     _loading.add_arguments(parser)

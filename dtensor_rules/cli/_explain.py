@@ -52,7 +52,9 @@ def _parse_mesh(text: str) -> dict[str, int]:
 def _check_names(rule: CheckedRule, signature: Signature, values: dict[str, Any]) -> None:
     """A slip in a name would otherwise explain a call in which that tensor is None."""
     for name in values:
-        if signature.returns is not None and name not in signature.parameters:
+        if signature.find(name) is None or (
+            signature.returns is not None and name not in signature.parameters
+        ):
             known = ", ".join(signature.parameters)
             raise ShardingError(f"{signature.name} has no argument {name}. It takes {known}.")
     for parameter in rule.operands:
@@ -90,8 +92,12 @@ def _explanation(options: argparse.Namespace) -> Explanation:
         rule = CheckedRule(options.rule, signature, has_collective=True)
         values = parse_samples(options.arguments)
     else:
-        callee = callee_of(options.rule)
-        values = parse_samples(options.arguments, callee.signature)
+        callee = callee_of(_loading.subject(options.rule))
+        held = callee.signature.with_held(None)
+        values = {
+            name: TensorSample(tuple(value.shape), value.dtype) if torch.is_tensor(value) else value
+            for name, value in held.items()
+        } | parse_samples(options.arguments, callee.signature)
         signature, rule = callee.signature, callee.source.for_call((), values)
         mutated |= callee.facts.mutated
     values |= {p.name: as_tensors(values[p.name]) for p in rule.operands if p.name in values}
@@ -127,7 +133,7 @@ def _list(options: argparse.Namespace) -> tuple[int, object]:
     texts = {
         name: f"<function {getattr(rule, '__name__', '')}>" if callable(rule) else str(rule)
         for name, rule in sorted(rules().items())
-        if options.namespace in (None, name.partition("::")[0])
+        if options.namespace in (None, re.split(r"::|\.", name)[0])
     }
     if not texts:
         raise RuleError(
@@ -142,7 +148,7 @@ def add_commands(commands: Any) -> None:
     explain = commands.add_parser(
         "explain", help="show what a call would move between ranks, and why", epilog=_EXAMPLE
     )
-    explain.add_argument("rule", help="the text of a rule, or the name of an op that has one")
+    explain.add_argument("rule", help="the text of a rule, or an op or a module:name that has one")
     explain.add_argument(
         "arguments",
         nargs="*",
@@ -156,7 +162,9 @@ def add_commands(commands: Any) -> None:
     )
     explain.set_defaults(run=_explain)
 
-    listing = commands.add_parser("list", help="list the ops that have a rule")
+    listing = commands.add_parser(
+        "list", help="list the ops, Function classes and modules with a rule"
+    )
     listing.add_argument("namespace", nargs="?", help="list only this namespace")
     listing.set_defaults(run=_list)
     for parser in (explain, listing):

@@ -5,9 +5,14 @@ import importlib
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+import torch
 
 from dtensor_rules._errors import LoadError
+from dtensor_rules._schema import suggest
 from dtensor_rules.doctor import load_library
+from dtensor_rules.sharding.internals import subject_named
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +49,21 @@ def import_module(name: str) -> ModuleType:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise LoadError(f"cannot import {name}: {error}. Install it, or give its path.") from error
+
+
+def subject(text: str) -> Any:
+    """What `module:name` stands for, or a name that `list` prints. That of an op stays text."""
+    module, colon, path = text.rpartition(":")
+    if "::" in text or not colon:
+        return subject_named(text)
+    found: Any = import_module(module)
+    for name in path.split("."):
+        if not hasattr(found, name):
+            raise LoadError(f"{module} has no {path}. {suggest(name, dir(found))}".strip())
+        found = getattr(found, name)
+    if isinstance(found, type) and issubclass(found, torch.nn.Module):
+        raise LoadError(f"{path} is a class of modules. Name an instance, with its parameters.")
+    return found
 
 
 def load(options: argparse.Namespace) -> None:

@@ -171,7 +171,7 @@ def parse_samples(words: Iterable[str], signature: Signature | None = None) -> d
     values: dict[str, Any] = {}
     for word in words:
         name, equals, text = word.partition("=")
-        if not equals or not name.isidentifier():
+        if not equals or not (name.isidentifier() or re.fullmatch(r"\w+(\.\w+)+", name)):
             raise ShardingError(f"{word!r} is not an argument. Write NAME=VALUE, such as x=8x16.")
         if name in values:
             raise ShardingError(f"{name} is given twice. Remove one of them.")

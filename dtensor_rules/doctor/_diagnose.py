@@ -7,8 +7,8 @@ import torch
 
 from dtensor_rules._compat import dispatcher
 from dtensor_rules._compat.dispatcher import ALL_BACKENDS, CATCH_ALL, OpOverload
-from dtensor_rules._schema import resolve_op
-from dtensor_rules.doctor import _fixes, _rules
+from dtensor_rules._schema import is_op, own_op_or, resolve_op
+from dtensor_rules.doctor import _fixes, _functions, _rules
 from dtensor_rules.doctor._calls import Call
 from dtensor_rules.doctor._entry import Entry
 from dtensor_rules.doctor._finding import SEVERITIES, Finding, Severity
@@ -16,6 +16,7 @@ from dtensor_rules.doctor._guard import Examiner, Verdict, is_raw_access
 from dtensor_rules.doctor._isolation import Outcome
 from dtensor_rules.doctor._probes import Layout, Probes
 from dtensor_rules.doctor._schema_text import corrected
+from dtensor_rules.sharding.internals import Local, subject_named
 
 Findings = Iterator[Finding]
 
@@ -324,9 +325,14 @@ def diagnose(
 ) -> list[Finding]:
     """What keeps `op` from working with DTensor and tracing, with errors first.
 
+    `op` may also be an `autograd.Function` class, a module or a function.
     With sample arguments the op is also run, in forks of this process, so that a crash is a
     finding and neither the samples nor any other state changes.
     """
-    overload = resolve_op(op)
-    findings = _Examination(Entry(overload), _sample_call(overload, args, kwargs)).findings()
+    op = own_op_or(subject_named(op.subject if isinstance(op, Local) else op))
+    if callable(op) and not is_op(op):
+        findings = _functions.examine(op, args, kwargs)
+    else:
+        overload = resolve_op(op)
+        findings = _Examination(Entry(overload), _sample_call(overload, args, kwargs)).findings()
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))

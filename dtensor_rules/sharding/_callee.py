@@ -11,13 +11,14 @@ from dtensor_rules._compat import collectives
 from dtensor_rules._compat.tracing import hidden_from_dynamo, never_compiled
 from dtensor_rules._errors import RuleError, ShardingError
 from dtensor_rules.sharding import _compile_cache, _observers
-from dtensor_rules.sharding._checked_rule import RuleSource
+from dtensor_rules.sharding._checked_rule import CheckedRule, RuleSource
 from dtensor_rules.sharding._explanation import Explanation
 from dtensor_rules.sharding._operands import Args, KernelFacts, Kwargs, by_key
 from dtensor_rules.sharding._planned import PlannedCall
 from dtensor_rules.sharding._rule import RuleLike
 from dtensor_rules.sharding._shard import ShardContext
 from dtensor_rules.sharding._signature import REQUIRED, Parameter, Signature
+from dtensor_rules.sharding._splits import Splits
 
 Collective = Callable[..., Any]
 FirstUse = Callable[["Callee", PlannedCall, Args, Kwargs], Any]
@@ -28,6 +29,7 @@ class Callee:
 
     # Says whether a check is to run the first call of each program, and that check.
     first_use: tuple[Callable[[], bool], FirstUse] | None = None
+    takes_parts = False  # a call is distributed though it has no DTensor
 
     def __init__(
         self,
@@ -49,7 +51,10 @@ class Callee:
         self.source = RuleSource(rule, signature, collective is not None)
         self.collective = collective
         self.forced_choices: Sequence[str] = ()
-        self.calls = _C.Calls(not facts.is_op)
+        self.forget_programs()
+
+    def forget_programs(self) -> None:
+        self.calls = _C.Calls(not self.facts.is_op, self.takes_parts)
         self._keyed: dict[str, int | None] = {}
         self._key_by(self.source.keyed)
 
@@ -78,11 +83,17 @@ class Callee:
         return found
 
     def plan(self, args: Args, kwargs: Kwargs) -> PlannedCall:
-        rule = self.source.for_call(args, kwargs)
+        return self.plan_by(self.source.for_call(args, kwargs), args, kwargs)
+
+    def plan_by(
+        self, rule: CheckedRule, args: Args, kwargs: Kwargs, splits: Splits | None = None
+    ) -> PlannedCall:
         picked = callable(self.source.given)
         if picked:
             self._key_by(rule.keyed)
-        planned = PlannedCall(self.signature, rule, self.facts, args, kwargs, self.forced_choices)
+        planned = PlannedCall(
+            self.signature, rule, self.facts, args, kwargs, self.forced_choices, splits
+        )
         if planned.traced:
             _compile_cache.note_trace(f"{self.name}: {rule.rule}" if picked else None)
         return planned

@@ -57,6 +57,7 @@ class Explanation:
         mesh_shape: Sequence[int],
         mesh_names: Sequence[str],
         other_meshes: Sequence[tuple[Sequence[int], Sequence[str]]] = (),
+        before: Sequence[Step] = (),  # collectives that find out what the plan depends on
     ) -> None:
         self.name = name
         self.rule = rule
@@ -73,6 +74,7 @@ class Explanation:
         self.collectives = [
             s for s, move in zip(self.steps, moves, strict=True) if move.communicates
         ]
+        self.steps[:0] = self.collectives[:0] = before
         self.bytes = sum(step.bytes for step in self.collectives)
 
     @property

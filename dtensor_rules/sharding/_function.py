@@ -34,7 +34,9 @@ class FunctionCallee(Callee):
     ) -> None:
         # A schema that was inferred from a C++ signature declares no mutation, true or not.
         declares = mutates is not None or bool(signature.mutated)
-        facts = KernelFacts(signature.mutated.union(mutates or ()), declares)
+        facts = KernelFacts(
+            signature.mutated.union(mutates or ()), declares, held=frozenset(signature.held_names)
+        )
         super().__init__(function, signature, facts, rule, collective)
         self.fake = fake
         self.token = f"{self.name}#{next(_numbers)}"

@@ -7,10 +7,10 @@ from typing import Any, cast
 import torch
 
 from dtensor_rules import _C
-from dtensor_rules._compat import autograd
+from dtensor_rules._compat import autograd, spmd
 from dtensor_rules._compat.tracing import never_compiled
 from dtensor_rules.sharding import _transforms
-from dtensor_rules.sharding._wrap import Wrapped
+from dtensor_rules.sharding._wrapped import Wrapped
 
 FunctionClass = type[torch.autograd.Function]
 
@@ -33,6 +33,10 @@ def wrapped_of_class(cls: FunctionClass) -> Wrapped | None:
     return found
 
 
+def _types_itself(cls: FunctionClass) -> bool:
+    return hasattr(cls, "spmd_typecheck") or hasattr(cls, "typecheck_forward")
+
+
 def _override_apply(owner: Any) -> None:
     own = vars(owner).get("apply")
 
@@ -41,6 +45,7 @@ def _override_apply(owner: Any) -> None:
         if cls is owner and (
             _C.hides_dtensor((args, kwargs))
             or (autograd.transforms_are_active() and _transforms.meet_dtensors("", args, kwargs))
+            or (spmd.has_function_mode() and spmd.is_checking() and not _types_itself(cls))
         ):
             return getattr(cls, _WRAPPED)(*args, **kwargs)
         earlier = super(owner, cls).apply if own is None else own.__get__(None, cls)

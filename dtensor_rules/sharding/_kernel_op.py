@@ -49,6 +49,7 @@ class Kernel:
     autocast: tuple[str, torch.dtype] | None
     records: bool  # autograd is to follow the function
     compares: bool = False  # it has not said what it writes to
+    communicates: bool = False  # so it must not run again on only some ranks
     labels: dict[int, str] = field(default_factory=dict)
     written: list[int] = field(default_factory=list)  # the op returns their new values
     unwatched: list[int] = field(default_factory=list)  # they may change without that
@@ -123,6 +124,8 @@ class _Graph:
     """One run of a kernel, as autograd has recorded it."""
 
     def __init__(self, kernel: Kernel, tensors: Sequence[torch.Tensor]) -> None:
+        self._has_copies = kernel.communicates and bool(kernel.wanted)
+        tensors = [t.detach().clone() for t in tensors] if self._has_copies else tensors
         self.leaves = [t.detach().requires_grad_(i in kernel.wanted) for i, t in enumerate(tensors)]
         self.wanted = kernel.wanted
         self.ends: dict[int, GradientEdge] = {}
@@ -137,7 +140,7 @@ class _Graph:
         return copies
 
     def starts_at(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return all(
+        return self._has_copies or all(
             leaf.is_set_to(tensor) for leaf, tensor in zip(self.leaves, tensors, strict=True)
         )
 

@@ -158,6 +158,7 @@ _C.use_dtensor(
         bare_spec=tracing.never_compiled(bare_spec),
         with_meta=tracing.never_compiled(dtensor.with_meta),
         reduce_foreign=tracing.never_compiled(dtensor.reduce_foreign),
+        explicit_context=dtensor.explicit_context,
         example=symbols.example,
         captures_cuda_graph=tracing.is_capturing,
     )

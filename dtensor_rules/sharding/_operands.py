@@ -30,6 +30,7 @@ class KernelFacts:
     mutated: frozenset[str] = frozenset()
     declares_writes: bool = True  # it writes to nothing else
     is_op: bool = False  # it runs below autograd
+    held: frozenset[str] = frozenset()  # by a module, which is the same on all ranks
 
 
 @dataclass(slots=True)
@@ -155,7 +156,10 @@ def make_plan(
     args: Args,
     kwargs: Kwargs,
     *other_mesh_shapes: Sequence[int],
+    local: _C.Local | None = None,
+    unstated: Mapping[int, int] | None = None,
 ) -> _C.Plan:
+    """`unstated` has, for each DTensor on a sub-mesh, a bit for each mesh dim that it lacks."""
     tensors = [
         (
             rule.names.get(operand.name, operand.name),
@@ -169,7 +173,9 @@ def make_plan(
             operand.name in kernel.mutated,
             operand.derives_gradient,
             operand.plain,
-            not (operand.plain and operand.shape) or dtensor.allows_plain_tensors(),
+            not (operand.plain and operand.shape)
+            or operand.name in kernel.held
+            or dtensor.allows_plain_tensors(),
             operand.dtype.is_floating_point,
             operand.mesh,
         )
@@ -186,6 +192,8 @@ def make_plan(
         return _C.Plan(
             *(rule.parsed, meshes, tensors, _integers(rule, args, kwargs), given_numbers),
             *(rule.result_kinds, rule.whole_because, kernel.is_op, kernel.declares_writes),
+            local,
+            unstated or {},
         )
     except ShardingError as error:
         raise ShardingError(f"{name}: {error}") from None

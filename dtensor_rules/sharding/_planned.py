@@ -13,7 +13,7 @@ from dtensor_rules._compat import dtensor, tracing
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.sharding import _operands
 from dtensor_rules.sharding._checked_rule import CheckedRule
-from dtensor_rules.sharding._explanation import Explanation
+from dtensor_rules.sharding._explanation import Explanation, Step
 from dtensor_rules.sharding._layouts import REPLICATED
 from dtensor_rules.sharding._operands import (
     NOT_IN_LIST,
@@ -25,6 +25,7 @@ from dtensor_rules.sharding._operands import (
 )
 from dtensor_rules.sharding._shard import Share
 from dtensor_rules.sharding._signature import Signature
+from dtensor_rules.sharding._splits import Splits, submesh_of
 
 
 class _Given(NamedTuple):
@@ -36,7 +37,8 @@ class _Given(NamedTuple):
 class PlannedCall:
     """Making it raises ShardingError, on every rank, if the call cannot run.
 
-    `choices`, one for each mesh dim, replace the planner's own where the sizes allow.
+    `choices`, one for each mesh dim, replace the planner's own where the sizes allow. With
+    `splits`, the call is one of `local`.
     """
 
     def __init__(
@@ -47,7 +49,9 @@ class PlannedCall:
         args: Args,
         kwargs: Kwargs,
         choices: Sequence[str] = (),
+        splits: Splits | None = None,
     ) -> None:
+        self.splits = splits
         self.signature = signature
         self.name = signature.name
         self.rule = rule
@@ -55,19 +59,45 @@ class PlannedCall:
         self.operands: list[Operand] = []
         self.traced = False
         self._shares: list[Share] | None = None
-        distributions = self._group_by_mesh(self._read_tensors(kernel, args, kwargs))
+        found = self._read_tensors(kernel, args, kwargs)
+        submeshes: dict[int, _C.Submesh] = {}
+        if splits is None:
+            distributions = self._group_by_mesh(found)
+        else:
+            distributions = [self._put_on_mesh(splits.mesh, found, submeshes)]
         # Only under zip may there be several.
         self.meshes = [on_mesh[0].mesh for on_mesh in distributions]
         self.mesh = self.meshes[0]
         first, *others = (mesh.shape for mesh in self.meshes)
         self.plan = _operands.make_plan(
-            self.name, rule, kernel, first, self.operands, args, kwargs, *others
+            self.name,
+            rule,
+            kernel,
+            first,
+            self.operands,
+            args,
+            kwargs,
+            *others,
+            local=splits and splits.for_engine(),
+            unstated={
+                i: sum(1 << dim for dim in range(len(first)) if dim not in submesh.mesh_dims)
+                for i, submesh in submeshes.items()
+            },
         )
+        for i, operand in enumerate(self.operands if splits else ()):
+            operand.shape, operand.layout, _ = self.plan.arrival(i)
         if choices:
             self.plan.force(choices)
         returns = rule.returns if kernel.is_op else ()
         self.prepared = _C.Prepared(
-            self.plan, self.name, distributions, self.traced, len(args), tuple(kwargs), returns
+            self.plan,
+            self.name,
+            distributions,
+            self.traced,
+            len(args),
+            tuple(kwargs),
+            returns,
+            submeshes,
         )
         self.adds_arguments = False  # the kernel gets some that the caller left out
         if rule.rewritten or rule.carried or rule.has("collective"):
@@ -106,7 +136,47 @@ class PlannedCall:
             distributions.append(distribution)
             if distribution is not None and not self.traced:
                 self.traced = tracing.is_traced(dtensor.raw_local_of(tensor))
+            elif self.splits is not None and not self.traced:
+                self.traced = tracing.is_traced(tensor)
         return distributions
+
+    def _put_on_mesh(
+        self,
+        mesh: _C.LocalMesh,
+        distributions: Sequence[_C.Distribution | None],
+        submeshes: dict[int, _C.Submesh],
+    ) -> list[_C.Distribution]:
+        """The distributions on `mesh`. The DTensors of its sub-meshes go into `submeshes`."""
+        own = [_C.Distribution(mesh, REPLICATED, None, False)]
+        for i, (operand, found) in enumerate(zip(self.operands, distributions, strict=True)):
+            if found is None:
+                continue
+            if found.mesh.device_mesh == mesh.device_mesh:
+                own.append(found)
+            elif submesh := submesh_of(found.mesh, mesh):
+                submeshes[i], operand.layout = submesh, submesh.extended(found.layout)
+            else:
+                raise ShardingError(
+                    f"{self.name}: {operand.label} is on {found.mesh.device_mesh}, but local has "
+                    f"{mesh.device_mesh}. Give local a mesh that has all the dims of that one."
+                )
+        return own
+
+    @property
+    def spanned_dims(self) -> list[int]:
+        """The mesh dims whose ranks share the work of a call under `local`."""
+        assert self.splits is not None
+        layouts = [operand.layout for operand in self.operands]
+        cut = {cut.mesh_dim for layout in layouts for cut in layout.cuts}
+        return [
+            dim
+            for dim, ranks in enumerate(self.mesh.shape)
+            if ranks > 1
+            and (
+                dim in cut.union(self.splits.mesh_dims)
+                or any(layout.pending(dim) != _C.Pending.none for layout in layouts)
+            )
+        ]
 
     def _group_by_mesh(
         self, distributions: Sequence[_C.Distribution | None]
@@ -192,6 +262,13 @@ class PlannedCall:
 
     def explain(self) -> Explanation:
         meshes = [(mesh.shape, mesh.names) for mesh in self.meshes]
+        first, sent = [], 8 * sum(len(it.shape) for it in self.operands if it.plain)
+        if self.splits is not None and not self.splits.even and sent:
+            for dim in reversed(self.splits.mesh_dims):
+                ranks, why = self.mesh.shape[dim], "parts may have any lengths, unless even=True"
+                name = self.mesh.names[dim]
+                first.append(Step("the lengths", "all_gather", name, sent * (ranks - 1), why))
+                sent *= ranks
         return Explanation(
             self.name,
             self.rule.rule,
@@ -200,4 +277,5 @@ class PlannedCall:
             self.operands,
             *meshes[0],
             meshes[1:],
+            first,
         )

@@ -1,22 +1,26 @@
-"""Which op has which rule."""
+"""Which op, Function class or module has which rule."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from dtensor_rules import _C
-from dtensor_rules._compat import operators
+from dtensor_rules._compat import operators, spmd
 from dtensor_rules._compat.tracing import hidden_from_dynamo
 from dtensor_rules._errors import RuleError
 from dtensor_rules._schema import is_op, own_op_or, resolve_op
-from dtensor_rules.sharding import _compile_cache, _strategy
+from dtensor_rules.sharding import _compile_cache, _module, _strategy, _typed
 from dtensor_rules.sharding._callee import Callee, Collective
 from dtensor_rules.sharding._explanation import Explanation
 from dtensor_rules.sharding._function_class import FunctionClass, class_of, route
 from dtensor_rules.sharding._op import OpCallee, OpOnShards
 from dtensor_rules.sharding._operands import Args, Kwargs
 from dtensor_rules.sharding._rule import Rule, RuleFunction, RuleLike
-from dtensor_rules.sharding._wrap import Wrapped, callee_of_wrapped
+from dtensor_rules.sharding._wrap import callee_of_wrapped
+from dtensor_rules.sharding._wrapped import Wrapped
 
 
 class _Registered(OpCallee):
@@ -44,6 +48,7 @@ class _Registered(OpCallee):
 
 
 _callees: dict[str, _Registered] = {}
+_classes: weakref.WeakValueDictionary[str, FunctionClass] = weakref.WeakValueDictionary()
 
 
 def register(
@@ -63,6 +68,8 @@ def register(
     if (cls := class_of(op)) is not None:
         register_class(cls, Wrapped(cls, rule, collective, mutates, fake))
         return
+    if isinstance(op, torch.nn.Module):
+        raise RuleError(f"{type(op).__name__} is a module. Give it a rule with dtensor_rules.wrap.")
     overload = resolve_op(op)
     if mutates is not None or fake is not None:
         raise RuleError(
@@ -89,11 +96,20 @@ def register(
 def register_class(cls: FunctionClass, wrapped: Wrapped) -> None:
     """`wrapped` takes the arguments of `cls.apply`, and runs its calls on DTensors."""
     route(cls, wrapped)
-    _compile_cache.note_rule(f"{cls.__module__}.{cls.__qualname__}", wrapped.callee.source.given)
+    name = f"{cls.__module__}.{cls.__qualname__}"
+    _classes[name] = cls
+    _compile_cache.note_rule(name, wrapped.callee.source.given)
+
+
+def subject_named(name: object) -> object:
+    """The class or the module that `rules()` lists under this name. Anything else as it is."""
+    return _classes.get(name, _module.by_name.get(name, name)) if isinstance(name, str) else name
 
 
 class _Rules(Mapping[Any, Rule | RuleFunction]):
     def __getitem__(self, op: object) -> Rule | RuleFunction:
+        if (wrapped := callee_of_wrapped(subject_named(op))) is not None:
+            return wrapped.source.given
         try:
             name = op if isinstance(op, str) and op in _callees else resolve_op(op).name()
             return _callees[name].source.given
@@ -101,28 +117,34 @@ class _Rules(Mapping[Any, Rule | RuleFunction]):
             raise KeyError(op) from None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(_callees))
+        modules = [name for name, module in _module.by_name.items() if _module.wrapped_of(module)]
+        return iter([*_callees, *_classes, *modules])
 
     def __len__(self) -> int:
-        return len(_callees)
+        return sum(1 for _ in self)
 
     def __repr__(self) -> str:
         return f"rules({dict(self)!r})"
 
 
 def rules() -> Mapping[Any, Rule | RuleFunction]:
-    """A read-only view of the registry. Its keys are op names; any spelling of an op looks up."""
+    """A read-only view of the rules of ops, Function classes and modules.
+
+    Its keys are their names. Any spelling of an op looks up, and so does a class or a module.
+    """
     return _Rules()
 
 
 def callee_of(op: object) -> Callee:
-    """What runs an op that has a rule, or a function that `wrap` returned."""
-    if (wrapped := callee_of_wrapped(op)) is not None:
+    """What runs an op that has a rule, or anything else that has one."""
+    if (wrapped := callee_of_wrapped(subject_named(op))) is not None:
         return wrapped
     op = own_op_or(op)
     if callable(op) and not is_op(op):
-        name = getattr(op, "__name__", repr(op))
-        raise RuleError(f"{name} has no rule. Give it one with dtensor_rules.wrap.")
+        cls = class_of(op)
+        name = getattr(cls or op, "__name__", type(op).__name__)
+        verb = "wrap" if cls is None else "register"
+        raise RuleError(f"{name} has no rule. Give it one with dtensor_rules.{verb}.")
     name = resolve_op(op).name()
     if name not in _callees:
         raise RuleError(f"{name} has no rule. Give it one with dtensor_rules.register.")
@@ -130,6 +152,23 @@ def callee_of(op: object) -> Callee:
 
 
 def explain(op: object, args: Sequence[Any], kwargs: Kwargs | None = None) -> Explanation:
-    """The plan for calling an op or a wrapped function with these DTensors. Nothing runs."""
+    """The plan for calling anything that has a rule with these arguments. No kernel runs.
+
+    For ``local`` without ``even=True`` all ranks must ask, as they tell each other their lengths.
+    """
     arguments = tuple(args) if isinstance(args, list | tuple) else (args,)
-    return callee_of(op).explain(arguments, kwargs or {})
+    callee = callee_of(op)
+    return callee.explain(arguments, callee.signature.with_held(kwargs))
+
+
+def _typed_call(op: Any) -> Callable[..., Any] | None:
+    """For a custom op with a rule, what runs it under the checker of spmd_types."""
+    if not isinstance(op, operators.OpOverload | operators.OpOverloadPacket) or op not in rules():
+        return None
+    callee = callee_of(op)
+    if callee.name.startswith("aten::"):
+        return None
+    return functools.partial(_typed.call, callee, lambda args, kwargs: op(*args, **kwargs))
+
+
+spmd.take_over_ops(_typed_call)

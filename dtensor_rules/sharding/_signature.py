@@ -46,7 +46,10 @@ class Return:
 
 
 class Signature:
-    """`returns` is None for a function, whose results show only when it runs."""
+    """`returns` is None for a function, whose results show only when it runs.
+
+    `held` gives the keyword arguments that a module adds to each call.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,10 @@ class Signature:
         *,
         more_positions: bool = False,
         more_keywords: bool = False,
+        held: Callable[[], dict[str, Any]] | None = None,
     ) -> None:
+        self.held = held
+        self.held_names = list(held()) if held else []
         self.name = name
         self.parameters = {parameter.name: parameter for parameter in parameters}
         self.positional = [p for p in parameters if p.position is not None]
@@ -74,7 +80,10 @@ class Signature:
             if position < len(self.positional):
                 return self.positional[position]
             return Parameter(name, position=position) if self.more_positions else None
-        return Parameter(name) if self.more_keywords else None
+        return Parameter(name) if self.more_keywords and not (self.held and "." in name) else None
+
+    def with_held(self, kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+        return {**(self.held() if self.held else {}), **(kwargs or {})}
 
     def name_of(self, key: int | str) -> str:
         """The name of the argument at a position, or of a keyword."""
@@ -160,8 +169,6 @@ def _declared_parameters(function: Callable[..., Any]) -> list[inspect.Parameter
     if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
         takes_ctx = owner.setup_context is torch.autograd.Function.setup_context
         return list(inspect.signature(owner.forward).parameters.values())[takes_ctx:]
-    if isinstance(function, torch.nn.Module):
-        function = function.forward
     return list(inspect.signature(function).parameters.values())
 
 

@@ -19,8 +19,9 @@ from dtensor_rules import _C
 from dtensor_rules._compat import dynamo
 from dtensor_rules._compat.tracing import hidden_from_dynamo, never_compiled, tree_leaves
 from dtensor_rules._errors import ShardingError
-from dtensor_rules.sharding import _as_op, _observers, _operands
+from dtensor_rules.sharding import _as_op, _local_as_op, _observers, _operands
 from dtensor_rules.sharding._function import by_token
+from dtensor_rules.sharding._local_callee import LocalCallee
 from dtensor_rules.sharding._operands import Args, Kwargs
 from dtensor_rules.sharding._planned import PlannedCall
 from dtensor_rules.sharding._signature import Signature
@@ -55,6 +56,14 @@ def _plan(token: str, args: Args, kwargs: Kwargs) -> PlannedCall:
     return callee.plan(args, kwargs)
 
 
+def _measures(token: str) -> bool:
+    """Whether the call asks the other ranks for their lengths."""
+    callee = by_token[token]
+    return (
+        isinstance(callee, LocalCallee) and not callee.splits.even and bool(callee.splits.mesh_dims)
+    )
+
+
 def _marker(*numbers: int) -> torch.Tensor:
     """A node returns only tensors, but Dynamo can read numbers off an empty one's shape."""
     return torch.empty((0, *numbers), device="cpu")
@@ -62,6 +71,8 @@ def _marker(*numbers: int) -> torch.Tensor:
 
 @dynamo.graph_node
 def _choose_entry(token: str, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    if _measures(token):
+        return _marker(_AS_OP if dynamo.forbids_graph_breaks() else _EAGER)
     planned, fake = _plan(token, args, kwargs), by_token[token].fake
     program = planned.program
     if not planned.mesh.inside or (program.runs_collective and not program.reseeds):
@@ -82,6 +93,8 @@ def _whole_call(token: str, args: Args, kwargs: Kwargs, as_op: bool) -> Any:
                 f"{callee.name}: a compiled graph cannot hold {callee.signature.name_of(key)}. "
                 "Pass numbers, strings, dtypes and tensors only."
             )
+    if isinstance(callee, LocalCallee) and _measures(token):
+        return _local_as_op.execute(callee, args, kwargs)
     if as_op and (planned := callee.plan(args, kwargs)).traced:
         _observers.announce_new(planned)
         return _as_op.execute(callee, planned, args, kwargs, token, callee.fake)
@@ -182,6 +195,10 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
+def has_dtensors(values: list[Any]) -> bool:
+    return any([isinstance(tensor, DTensor) for tensor in _tensors_in(values)])  # noqa: C419
+
+
 def _with_tensors(value: Any, tensors: list[torch.Tensor], depth: int) -> Any:
     if isinstance(value, list | tuple) and depth > 0:
         return _operands.like(value, [_with_tensors(item, tensors, depth - 1) for item in value])
@@ -242,6 +259,7 @@ def call_traced(
     token: str,
     function: Callable[..., Any],
     signature: Signature | None,
+    takes_parts: bool,
     given_args: Args,
     given_kwargs: Kwargs,
 ) -> Any:
@@ -249,7 +267,7 @@ def call_traced(
     if not torch.compiler.is_dynamo_compiling():
         return _call_eagerly(token, given_args, given_kwargs)
     args, kwargs = list(given_args), dict(given_kwargs)
-    if not any([isinstance(t, DTensor) for t in _tensors_in([*args, *kwargs.values()])]):  # noqa: C419
+    if not takes_parts and not has_dtensors([*args, *kwargs.values()]):
         return function(*args, **kwargs)
     if signature is not None:
         signature.complete(args, kwargs)

@@ -1,120 +1,32 @@
 """Gives a rule to any callable."""
 
-import functools
-import sys
-import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
-from dtensor_rules._compat import backports
-from dtensor_rules._compat.operators import OpOverload
-from dtensor_rules._errors import RuleError
-from dtensor_rules._schema import is_op, resolve_op, suggest
-from dtensor_rules.sharding import _signature
+from dtensor_rules.sharding import _module
 from dtensor_rules.sharding._callee import Collective
 from dtensor_rules.sharding._function import FunctionCallee
-from dtensor_rules.sharding._op import require_random_clause
+from dtensor_rules.sharding._function_class import class_of, wrapped_of_class
 from dtensor_rules.sharding._rule import RuleLike
-from dtensor_rules.sharding._signature import Signature
+from dtensor_rules.sharding._wrapped import Wrapped
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
 
 
-def _mutated_names(mutates: str | Iterable[str], signature: Signature) -> list[str]:
-    names = []
-    for name in [mutates] if isinstance(mutates, str) else mutates:
-        parameter = signature.find(name) if isinstance(name, str) else None
-        if parameter is None:
-            raise RuleError(
-                f"{signature.name}: mutates names {name!r}, but there is no such argument. "
-                f"{suggest(str(name), signature.parameters)}"
-                f"The arguments are ({', '.join(signature.parameters)}), or _0, _1, ... in order."
-            )
-        names.append(parameter.name)
-    return names
+@overload
+def wrap(
+    fn: _Module,
+    rule: RuleLike,
+    *,
+    collective: Collective | None = None,
+    mutates: str | Iterable[str] | None = None,
+    fake: Callable[..., Any] | None = None,
+) -> _Module: ...
 
 
-def kernel_and_signature(fn: Any) -> tuple[Callable[..., Any], Signature]:
-    if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
-        fn = fn.apply
-    if is_op(fn):
-        op = resolve_op(fn)
-        return op, _signature.of_op(op)
-    if not callable(fn):
-        raise RuleError(f"wrap needs a function or an op, not {fn!r}. The rule comes second.")
-    return fn, _signature.of_function(fn)
-
-
-class Wrapped:
-    """What `wrap` returns. Unlike a closure, it can be copied and pickled with its function."""
-
-    def __init__(
-        self,
-        fn: Any,
-        rule: RuleLike,
-        collective: Collective | None,
-        mutates: str | Iterable[str] | None,
-        fake: Callable[..., Any] | None,
-    ) -> None:
-        backports.let_instances_hold(Wrapped)
-        kernel, signature = kernel_and_signature(fn)
-        if fake is not None and not callable(fake):
-            raise RuleError(
-                f"{signature.name}: fake= is a {type(fake).__name__}. Pass a function that takes "
-                "the same arguments, and returns empty tensors like the results."
-            )
-        names = None if mutates is None else _mutated_names(mutates, signature)
-        self.callee = callee = FunctionCallee(kernel, signature, rule, collective, names, fake)
-        if isinstance(kernel, OpOverload):
-            require_random_clause(kernel, signature, callee.source.given)
-        self._call = callee.calls.entry(callee, kernel, None)
-        self._token = callee.token
-        fixed = None if callable(rule) else callee.source.for_call((), {})
-        rewrites = fixed is None or fixed.rewritten or fixed.carried
-        self._signature = signature if rewrites else None
-        for name in ("__module__", "__name__", "__qualname__", "__doc__"):
-            if isinstance(text := getattr(kernel, name, None), str):
-                setattr(self, name, text)
-        self.__wrapped__ = kernel
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            # Dynamo runs this import, so that nobody else pays for importing Dynamo.
-            from dtensor_rules.sharding._traced import call_traced
-
-            return call_traced(self._token, self.__wrapped__, self._signature, args, kwargs)
-        return self._call(args, kwargs)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None:
-            return self
-        if is_dynamo_compiling():  # Dynamo cannot make a method
-            return functools.partial(self, instance)
-        return types.MethodType(self, instance)
-
-    def __repr__(self) -> str:
-        return f"wrap({self.callee.name}, {self.callee.source.given!r})"
-
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        # Where this has taken the function's name, as a decorator does, that name finds only this.
-        name = vars(self).get("__qualname__", "")
-        found: object = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        if found is self:
-            return str(name)
-        callee = self.callee
-        fn = callee.name if isinstance(callee.kernel, OpOverload) else callee.kernel
-        mutates = sorted(callee.facts.mutated) if callee.facts.declares_writes else None
-        # As state, the function may be a method of an object that holds this one.
-        state = fn, callee.source.given, callee.collective, mutates, callee.fake
-        return object.__new__, (Wrapped,), state
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Wrapped.__init__(self, *state)
-
-
+@overload
 def wrap(
     fn: Callable[..., Any] | str,
     rule: RuleLike,
@@ -122,16 +34,35 @@ def wrap(
     collective: Collective | None = None,
     mutates: str | Iterable[str] | None = None,
     fake: Callable[..., Any] | None = None,
-) -> Callable[..., Any]:
+) -> Callable[..., Any]: ...
+
+
+def wrap(
+    fn: Any,
+    rule: RuleLike,
+    *,
+    collective: Collective | None = None,
+    mutates: str | Iterable[str] | None = None,
+    fake: Callable[..., Any] | None = None,
+) -> Any:
     """Returns ``fn`` made fit for DTensors. Their gradients' placements follow from ``rule``.
 
     ``fn`` gets shards, and runs once for each call, or twice for some carries. A call without
     DTensors passes straight through. ``mutates`` names the arguments that ``fn`` writes to.
     ``fake`` takes the arguments of ``fn`` and returns empty tensors like its results; with it,
     ``torch.compile`` does not look into ``fn``.
+
+    A module is changed in place. Its parameters and buffers are operands, named as in its state
+    dict.
     """
-    return Wrapped(fn, rule, collective, mutates, fake)
+    wrapped = Wrapped(fn, rule, collective, mutates, fake)
+    return _module.install(fn, wrapped) if isinstance(fn, torch.nn.Module) else wrapped
 
 
 def callee_of_wrapped(value: object) -> FunctionCallee | None:
+    """Of what `wrap` or `local` returned, or of a Function class that has a rule."""
+    if isinstance(value, torch.nn.Module):
+        value = _module.wrapped_of(value)
+    elif (cls := class_of(value)) is not None:
+        value = wrapped_of_class(cls)
     return value.callee if isinstance(value, Wrapped) else None

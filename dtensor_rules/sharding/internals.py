@@ -5,6 +5,7 @@ from dtensor_rules.sharding._checked_rule import CheckedRule
 from dtensor_rules.sharding._compile_cache import note_rule
 from dtensor_rules.sharding._explanation import Explanation
 from dtensor_rules.sharding._function import FunctionCallee
+from dtensor_rules.sharding._function_class import class_of
 from dtensor_rules.sharding._layouts import (
     REPLICATED,
     layout_of,
@@ -12,6 +13,8 @@ from dtensor_rules.sharding._layouts import (
     placements_of,
     spec_for,
 )
+from dtensor_rules.sharding._local import Local
+from dtensor_rules.sharding._module_kernel import ModuleKernel
 from dtensor_rules.sharding._observers import observe, strict
 from dtensor_rules.sharding._op import OpCallee, require_random_clause
 from dtensor_rules.sharding._operands import (
@@ -25,10 +28,17 @@ from dtensor_rules.sharding._operands import (
     replace,
 )
 from dtensor_rules.sharding._planned import PlannedCall
-from dtensor_rules.sharding._registry import callee_of, register, register_class, rules
+from dtensor_rules.sharding._registry import (
+    callee_of,
+    register,
+    register_class,
+    rules,
+    subject_named,
+)
 from dtensor_rules.sharding._rule import Rule, RuleLike, parsed
 from dtensor_rules.sharding._signature import REQUIRED, Parameter, Return, Signature
-from dtensor_rules.sharding._wrap import Wrapped, callee_of_wrapped, kernel_and_signature, wrap
+from dtensor_rules.sharding._wrap import callee_of_wrapped, wrap
+from dtensor_rules.sharding._wrapped import Wrapped, kernel_and_signature
 
 __all__ = [
     "NOT_IN_LIST",
@@ -42,6 +52,8 @@ __all__ = [
     "FunctionCallee",
     "KernelFacts",
     "Kwargs",
+    "Local",
+    "ModuleKernel",
     "OpCallee",
     "Operand",
     "Parameter",
@@ -53,6 +65,7 @@ __all__ = [
     "Wrapped",
     "callee_of",
     "callee_of_wrapped",
+    "class_of",
     "find",
     "kernel_and_signature",
     "layout_of",
@@ -69,5 +82,6 @@ __all__ = [
     "rules",
     "spec_for",
     "strict",
+    "subject_named",
     "wrap",
 ]

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor._utils import ExplicitRedistributionContext
 from torch.utils.checkpoint import checkpoint
 
 import dtensor_rules as dr
@@ -226,3 +227,28 @@ def test_sizes_and_offsets_in_lists(mesh, registered):
         op(dx, [6, 7])
     with pytest.raises(dr.ShardingError, match=r"names starts\[1\], but starts is \[1\]"):
         op(dx, shape, [1])
+
+
+@pytest.mark.distributed(world_size=2)
+@pytest.mark.parametrize("entry", ["op", "wrap"])
+def test_torchs_context_for_explicit_redistribution_is_honoured(mesh, entry, caplog):
+    function, rule = (
+        Kernel("f(Tensor a, Tensor b) -> Tensor", torch.mul).op,
+        "a[m _], b[m _] -> [m _]",
+    )
+    function = (
+        dr.wrap(function, rule) if entry == "wrap" else dr.register(function, rule) or function
+    )
+    rows, columns, whole = (spread(randn(4, 4), mesh, p) for p in (Shard(0), Shard(1), Replicate()))
+    for _ in range(2):  # the second time, the programs are known
+        with ExplicitRedistributionContext():
+            function(rows, whole)
+            with collectives(), pytest.raises(dr.ShardingError, match=r"all_to_all of b.*Explicit"):
+                function(rows, columns)
+        with ExplicitRedistributionContext(strict=True):
+            function(rows, rows)
+            with pytest.raises(dr.ShardingError, match="slice of b"):
+                function(rows, whole)
+        with ExplicitRedistributionContext(mode="warn"):
+            assert_same(function(rows, columns), randn(4, 4).square())
+    assert caplog.text.count("ExplicitRedistributionContext forbids") == 2

@@ -20,7 +20,7 @@ from dtensor_rules.checking.simulator._harness import Harness
 from dtensor_rules.checking.simulator._request import Request
 from dtensor_rules.checking.simulator._target import Target, target_of
 from dtensor_rules.checking.simulator._violation import violation
-from dtensor_rules.sharding.internals import Kwargs, Return, Rule, require_random_clause
+from dtensor_rules.sharding.internals import Kwargs, Return, Rule, class_of, require_random_clause
 
 _MAX_SHOWN = 30
 
@@ -42,6 +42,9 @@ def _line(target: Target, rule: Rule) -> str:
     function = f'"{target.name}"' if returns is not None else target.name
     writes = sorted(set(target.mutates or ()) - target.signature.mutated)
     mutates = f", mutates={json.dumps(writes)}" if writes else ""
+    if (cls := class_of(target.call)) is not None:
+        return f'dtensor_rules.register({cls.__name__}, "{rule}"{mutates})'
+    function = "module" if target.signature.held else function
     return (
         f'dtensor_rules.wrap({function if "<" not in function else "function"}, "{rule}"{mutates})'
     )
@@ -56,6 +59,7 @@ def _caveats(harness: Harness, draft: Draft) -> list[str]:
         if parameter.name not in sample.names
         and (value == 0 if isinstance(value, float) else not isinstance(value, torch.device))
         and parameter.name not in named
+        and (parameter.name not in sample.signature.held_names or parameter.name == "training")
     ]
     caveats = [f"Tried only with {', '.join(fixed)}. Other values may need another rule."]
     caveats = caveats if fixed else []

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from dtensor_rules import _C
-from dtensor_rules._compat import simulation
+from dtensor_rules._compat import dtensor, simulation
 from dtensor_rules.sharding.internals import PlannedCall
 
 Meshes = Sequence[_C.LocalMesh]
@@ -15,6 +15,16 @@ Meshes = Sequence[_C.LocalMesh]
 
 class SomeRaised(Exception):
     """Raised on all ranks. Its cause is this rank's own error, if it had one."""
+
+
+def peers_of(planned: PlannedCall) -> Meshes:
+    """The ranks that make the call together. Under `local`, others may have unrelated data."""
+    if planned.splits is None:
+        return planned.meshes
+    mesh, dims = planned.mesh, planned.spanned_dims
+    facts = mesh.shape, mesh.coordinate, mesh.names, dtensor.group_names(mesh.device_mesh)
+    shape, coordinate, names, groups = ([values[dim] for dim in dims] for values in facts)
+    return [_C.LocalMesh(mesh.device_mesh, shape, coordinate, names, groups, True)]  # type: ignore[arg-type]
 
 
 def agree(values: Sequence[int], meshes: Meshes) -> list[int]:
@@ -52,8 +62,8 @@ def together(planned: PlannedCall, call: Callable[[], Any]) -> Any:
     except Exception as caught:
         error, text = caught, f"rank {dist.get_rank()} raised {type(caught).__name__}: {caught}"
     with simulation.without_modes():
-        failed, spared = agree([error is not None, error is None], planned.meshes)
-        text = spread(text, planned.meshes) if failed else ""
+        failed, spared = agree([error is not None, error is None], peers_of(planned))
+        text = spread(text, peers_of(planned)) if failed else ""
     if not failed:
         return results
     # Our errors name their own cure, and activation checkpointing ends a rerun with one of its own.

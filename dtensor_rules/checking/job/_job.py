@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -12,9 +13,15 @@ from dtensor_rules import _C
 from dtensor_rules._compat import simulation
 from dtensor_rules._compat.dtensor import shard_of
 from dtensor_rules._errors import RuleViolation, ShardingError
-from dtensor_rules.checking.job._agreement import SomeRaised, agree, spread, together
+from dtensor_rules.checking.job._agreement import SomeRaised, agree, peers_of, spread, together
 from dtensor_rules.checking.job._unequal import differing, unequal_arguments
-from dtensor_rules.checking.job._wholes import copy_of, whole_argument, whole_result
+from dtensor_rules.checking.job._wholes import (
+    copy_of,
+    joined_operands,
+    joined_results,
+    whole_argument,
+    whole_result,
+)
 from dtensor_rules.checking.oracle._idleness import NOT_ZERO, with_nonzero_scalar
 from dtensor_rules.checking.oracle._randomness import leaving_no_trace, require_repeatable
 from dtensor_rules.checking.oracle._reference import AFTERWARDS, Outcome, Reference, label_results
@@ -40,11 +47,12 @@ def _skip(planned: PlannedCall, why: str) -> None:
         _log.warning("%s", text)
 
 
-def _fits(planned: PlannedCall, tensors: Iterable[Any]) -> bool:
+def _fits(planned: PlannedCall, results: Iterable[Any] = ()) -> bool:
     text = os.environ.get(_LIMIT) or str(_DEFAULT_LIMIT)
     if not (text.isascii() and text.isdigit()):
         raise ShardingError(f"{_LIMIT} is {text!r}. Set it to a number of bytes, such as 1000000.")
-    size = sum(t.numel() * t.element_size() for t in tensors if isinstance(t, torch.Tensor))
+    size = sum(math.prod(it.shape) * it.dtype.itemsize for it in planned.operands)
+    size += sum(t.numel() * t.element_size() for t in results if isinstance(t, torch.Tensor))
     if size > int(text):
         _skip(planned, f"its whole tensors take {size} bytes. {_LIMIT} is {text}.")
     return size <= int(text)
@@ -55,9 +63,11 @@ def _pending(planned: PlannedCall) -> set[_C.Pending]:
     return {operand.layout.pending(dim) for operand in planned.operands for dim in dims}
 
 
-def _gathered(given: Sample) -> Sample:
+def _gathered(planned: PlannedCall, given: Sample) -> Sample:
     with simulation.without_modes(), leaving_no_trace(given.device):
-        return given.with_tensors(list(map(whole_argument, given.tensors)))
+        return given.with_tensors(
+            list(map(whole_argument, joined_operands(planned, given.tensors)))
+        )
 
 
 def _unsharded(
@@ -69,7 +79,7 @@ def _unsharded(
             made: Reference | str = Reference(callee.kernel, sample, state=state)
         except Exception as error:  # such as running out of memory
             made = f"the unsharded call raised {type(error).__name__}: {error}"
-        return spread(made if isinstance(made, str) else "", planned.meshes) or made
+        return spread(made if isinstance(made, str) else "", peers_of(planned)) or made
 
 
 def _violation(
@@ -105,12 +115,12 @@ def _compare(
 ) -> None:
     """`values` are the sharded call's results, and the state that it has changed."""
     dims = range(max(len(mesh.shape) for mesh in planned.meshes))
+    with simulation.without_modes():
+        afterwards = joined_operands(planned, given.tensors)
     # An embedding's masked Partial can be reduced only once, and the call has done that.
     values = values | {
         label + AFTERWARDS: tensor
-        for label, tensor, operand in zip(
-            given.labels, given.tensors, planned.operands, strict=True
-        )
+        for label, tensor, operand in zip(given.labels, afterwards, planned.operands, strict=True)
         if operand.name not in given.scratch
         and _C.Pending.foreign not in map(operand.layout.pending, dims)
     }
@@ -124,10 +134,10 @@ def _compare(
             text = next(filter(None, texts), "")
         except Exception as error:  # such as running out of memory
             trouble = f"comparing raised {type(error).__name__}: {error}"
-        text, trouble = (spread(it, planned.meshes) for it in (text, trouble))
-        cause = unequal_arguments(given, reference.sample, planned.meshes)
+        text, trouble = (spread(it, peers_of(planned)) for it in (text, trouble))
+        cause = unequal_arguments(given, reference.sample, peers_of(planned))
         # Each rank has compared with a call on its own arguments, so replicas may still differ.
-        if cause and not text and (labels := differing(reference.products(), planned.meshes)):
+        if cause and not text and (labels := differing(reference.products(), peers_of(planned))):
             text = f"{labels[0]} differs among the ranks"
     if text:
         verb = "differs from the unsharded call"
@@ -136,8 +146,9 @@ def _compare(
         _skip(planned, trouble)
 
 
-def _values(results: Any, before: State) -> Outcome:
+def _values(planned: PlannedCall, given: Sample, results: Any, before: State) -> Outcome:
     with simulation.without_modes():
+        results = joined_results(planned, given.tensors, results)
         changes = {label: tensor.detach().clone() for label, tensor in before.changes().items()}
     return label_results(results) | changes
 
@@ -162,7 +173,7 @@ def _zeros(
         ]
         scalar = with_nonzero_scalar(reference)
         place = parameters.index(scalar[0]) if scalar else -1
-        place, *agreed = agree([place, *flags], planned.meshes)
+        place, *agreed = agree([place, *flags], peers_of(planned))
     return [i for i, flag in enumerate(agreed) if flag], [parameters[place]] if place >= 0 else []
 
 
@@ -181,7 +192,7 @@ def _check_without_zeros(
         copies = given.with_tensors(list(map(copy_of, given.tensors)))
         for i in tensors:
             shard_of(copies.tensors[i]).fill_(NOT_ZERO)
-        other = _unsharded(callee, planned, _gathered(copies), reference.state)
+        other = _unsharded(callee, planned, _gathered(planned, copies), reference.state)
         if isinstance(other, str):  # the op needs its zeros
             return
         call = functools.partial(callee.execute, planned, copies.args, copies.kwargs)
@@ -192,12 +203,12 @@ def _check_without_zeros(
             raise _violation(
                 planned, other.sample, "fails", f"{note}{raised}"
             ) from raised.__cause__
-        _compare(planned, copies, _values(results, reference.state), other, note)
+        _compare(planned, copies, _values(planned, copies, results, reference.state), other, note)
 
 
 def _check(callee: Callee, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
     given = Sample(callee.signature, args, kwargs, scratch=planned.rule.named("scratch"))
-    sample = _gathered(given)
+    sample = _gathered(planned, given)
     call = functools.partial(callee.execute, planned, args, kwargs)
     before = State(callee.kernel)
     try:
@@ -207,11 +218,11 @@ def _check(callee: Callee, planned: PlannedCall, args: Args, kwargs: Kwargs) -> 
             fails_alike = isinstance(_unsharded(callee, planned, sample, before), str)
         if not fails_alike:
             with simulation.without_modes():
-                cause = unequal_arguments(given, sample, planned.meshes) or _ADVICE
+                cause = unequal_arguments(given, sample, peers_of(planned)) or _ADVICE
             raise _violation(planned, sample, "fails", str(raised), cause) from raised.__cause__
         raise raised.__cause__ or ShardingError(f"{planned.name}: {raised}") from None
-    if _fits(planned, (*given.tensors, *label_results(results).values())):
-        values = _values(results, before)
+    values = _values(planned, given, results, before)
+    if _fits(planned, (value for label, value in values.items() if not label.startswith(STATE))):
         with before.now().kept():
             reference = _unsharded(callee, planned, sample, before)
             if isinstance(reference, str):
@@ -233,7 +244,15 @@ def _first_use(callee: Callee, planned: PlannedCall, args: Args, kwargs: Kwargs)
             _skip(planned, "torch.compile is tracing it. Run a step in eager mode to check it.")
         elif planned.program.reseeds:
             _skip(planned, "it draws random numbers. Use dtensor_rules.verify.")
-        elif not any(tensor.is_meta for tensor in tensors) and _fits(planned, tensors):
+        elif any(tensor.is_meta for tensor in tensors):
+            pass
+        elif planned.splits and planned.splits.even and planned.splits.gather_shapes(tensors):
+            raise RuleViolation(
+                f"{planned.name}: local has even=True, but the ranks' tensors differ in shape. "
+                "Leave it out, or pad the parts to one length."
+            )
+        # A bridged call is checked as the op's own, on DTensors.
+        elif not planned.prepared.bridged and _fits(planned):
             return _check(callee, planned, args, kwargs)
     return callee.execute(planned, args, kwargs)
 

@@ -89,7 +89,7 @@ def _all_allowed(
 
 def _on_all_ranks(op: Any, target: Target) -> Callable[..., Any]:
     """The call. Only where it has a rule is it known whether ranks can share an error."""
-    call: Callable[..., Any] = op if callee_of_wrapped(op) else target.call
+    call: Callable[..., Any] = callee_of_wrapped(op) or target.call
     if target.rule is None:
         return call
     callee = callee_of_wrapped(op) or target.model
@@ -120,6 +120,11 @@ def _default_mesh(sample: Sample) -> DeviceMesh:
     return init_device_mesh(kind, (dist.get_world_size(),))
 
 
+def _is_local(op: Any) -> bool:
+    callee = callee_of_wrapped(op)
+    return callee is not None and callee.takes_parts
+
+
 def assert_matches_one_process(
     op: Any,
     args: Sequence[Any],
@@ -135,8 +140,13 @@ def assert_matches_one_process(
     arguments are compared, and the gradients of the tensors that require them.
     """
     __tracebackhide__ = True
+    if _is_local(op):
+        raise ShardingError(
+            f"{op!r} takes plain parts. Pass what you gave to local, or check its calls with "
+            "DTENSOR_RULES_CHECK=1."
+        )
     target = target_of(op)
-    given = Sample(target.signature, as_arguments(args), kwargs or {})
+    given = Sample(target.signature, as_arguments(args), target.signature.with_held(kwargs))
     meshes = [tensor.device_mesh for tensor in given.tensors if isinstance(tensor, DTensor)]
     if not meshes:
         take_sample(target.signature, args, kwargs)

@@ -88,7 +88,7 @@ def take_sample(signature: Signature, args: Any, kwargs: Kwargs | None) -> Sampl
     name = signature.name
     if not isinstance(kwargs, Mapping | None):
         raise ShardingError(f"{name}: kwargs is a {type(kwargs).__name__}. Pass a dict, or None.")
-    sample = Sample(signature, as_arguments(args), kwargs or {})
+    sample = Sample(signature, as_arguments(args), signature.with_held(kwargs))
     leaves = tree_leaves((sample.args, sample.kwargs))
     if not sample.tensors or len(sample.tensors) < sum(torch.is_tensor(leaf) for leaf in leaves):
         raise ShardingError(

@@ -12,7 +12,7 @@ import torch
 from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules._compat.simulation import outside_modes, unsaved_buffers
 from dtensor_rules.checking.oracle._sample import is_ordinary, same_values
-from dtensor_rules.sharding.internals import callee_of_wrapped
+from dtensor_rules.sharding.internals import ModuleKernel, Wrapped
 
 STATE = "the function's own "
 _MAX_DEPTH = 4
@@ -22,8 +22,10 @@ _MAX_BYTES = 64 << 20
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """What a call of `value`, or a use of it, can reach."""
-    if (wrapped := callee_of_wrapped(value)) is not None:
-        yield name, wrapped.kernel
+    if isinstance(value, Wrapped):
+        yield name, value.callee.kernel
+    elif isinstance(value, ModuleKernel):
+        yield name, value.module
     elif isinstance(value, functools.partial):
         yield from ((name, value.func), ("args", value.args), *value.keywords.items())
     elif isinstance(value, types.MethodType):

@@ -25,7 +25,7 @@ from dtensor_rules.checking.oracle._variants import (
 )
 from dtensor_rules.checking.simulator._harness import Harness, simulating
 from dtensor_rules.checking.simulator._target import Target
-from dtensor_rules.sharding.internals import Kwargs
+from dtensor_rules.sharding.internals import Kwargs, subject_named
 
 _T = TypeVar("_T")
 _USUAL_MESHES = ((2,), (3,), (4,), (5,), (6,), (2, 2), (2, 3), (3, 2))
@@ -64,6 +64,7 @@ class Request:
         rtol: float | None,
         max_elements: int,
     ) -> None:
+        subject = subject_named(subject)
         self.subject = resolve_op(subject) if is_op(subject) else subject
         self._args, self._kwargs = args, kwargs
         self.fixed, self.rtol, self._max_elements = as_names(fixed), rtol, max_elements

@@ -13,15 +13,18 @@ from dtensor_rules.sharding.internals import (
     Callee,
     Collective,
     FunctionCallee,
+    Local,
     OpCallee,
     Rule,
     RuleLike,
     Signature,
     callee_of,
     callee_of_wrapped,
+    class_of,
     kernel_and_signature,
     parsed,
     rules,
+    subject_named,
 )
 
 _AUTOGRAD_KEYS = ("Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd")
@@ -81,6 +84,7 @@ def _of_function(callee: FunctionCallee) -> Target:
 
 def target_of(subject: Any) -> Target:
     """It has the subject's own rule, if there is one."""
+    subject = subject.subject if isinstance(subject, Local) else subject_named(subject)
     if (wrapped := callee_of_wrapped(subject)) is not None:
         return _of_function(wrapped)
     if not is_op(subject) and not callable(subject):
@@ -98,7 +102,7 @@ def ruled_target(subject: Any, rule: RuleLike | None, collective: Collective | N
     target = target_of(own_op_or(subject) if rule is None else subject)
     rule = target.rule if rule is None else rule
     if rule is None:
-        verb = "wrap" if target.op is None else "register"
+        verb = "wrap" if target.op is None and class_of(target.call) is None else "register"
         raise RuleError(
             f"{target.name} has no rule. Give it one with dtensor_rules.{verb}, pass one as rule=, "
             "or find one with dtensor_rules.infer."
