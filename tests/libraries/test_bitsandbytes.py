@@ -260,8 +260,10 @@ def test_checkpoints_that_cannot_be_right_are_refused(mesh, device, shared_tmp_p
         load(single, bnb.optim.Adam8bit(single.parameters()), shared_tmp_path)
     torch.save(optimizer.state_dict(), shared_tmp_path / f"{dist.get_rank()}.pt")
     dist.barrier()
+    before = optimizer.state[model.p0]
     with pytest.raises(dr.ShardingError, match="shard of another rank"):
         optimizer.load_state_dict(torch.load(shared_tmp_path / f"{1 - dist.get_rank()}.pt"))
+    assert optimizer.state[model.p0] is before
 
 
 @two
@@ -407,9 +409,21 @@ def test_the_product_sends_nothing(mesh, device, shape, placement, settings, nes
 
 
 @four
-@pytest.mark.parametrize("placements", [(S0, S1), (S1, S0), (S1, S1), (S0, S0)], ids=str)
+@pytest.mark.parametrize("placements", [(S0, S1), (S1, S0), (S0, S0)], ids=str)
 def test_the_product_on_two_mesh_dims(mesh, device, placements):
     check_matmul(mesh, device, (8, 256), placements)
+    check_matmul(mesh, device, (8, 256), placements, compress_statistics=True)
+
+
+@four
+def test_two_mesh_dims_that_split_the_columns(mesh, device):
+    whole = floats(4, 256, device=device)
+    with pytest.raises(dr.ShardingError, match="quantize_4bit: A is split along inner dims"):
+        F.quantize_4bit(spread(whole, mesh, S1, S1))
+    found = F.quantize_blockwise(spread(whole, mesh, S1, S1), blocksize=64)
+    expected = F.quantize_blockwise(whole, blocksize=64)
+    assert_same(found[1].absmax, expected[1].absmax, **EXACT)
+    assert_same(F.dequantize_blockwise(*found), F.dequantize_blockwise(*expected), **EXACT)
 
 
 @two
@@ -447,6 +461,23 @@ def test_linear4bit(mesh, device, placement, nested):
     shard_linear4bit(linear, mesh, [placement])
     assert linear.weight.to_local().numel() == 80 * 256 // 4
     check_product(linear.eval(), restored, linear.bias, mesh, [placement], device)
+
+
+@two
+@pytest.mark.parametrize("placement", [S0, S1], ids=str)
+def test_a_checkpoint_of_linear4bit(mesh, device, placement, shared_tmp_path):
+    source, target, other = (
+        bnb.nn.Linear4bit(256, 16, compress_statistics=False).to(device) for _ in range(3)
+    )
+    restored = F.dequantize_4bit(source.weight.data, source.weight.quant_state)
+    for linear, it in [(source, placement), (target, placement), (other, Shard(1 - placement.dim))]:
+        shard_linear4bit(linear, mesh, [it])
+    dcp.save(source.state_dict(), checkpoint_id=shared_tmp_path)
+    dcp.load(state := target.state_dict(), checkpoint_id=shared_tmp_path)
+    target.load_state_dict(state, strict=False)
+    check_product(target, restored, target.bias, mesh, [placement], device)
+    with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
+        dcp.load(other.state_dict(), checkpoint_id=shared_tmp_path)
 
 
 def samples():

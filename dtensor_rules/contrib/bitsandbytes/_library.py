@@ -31,11 +31,11 @@ class _Patchable(Library):
 BNB = _Patchable("bitsandbytes", "0.51.0")
 
 # First, since it imports the package, and so defines the ops.
-QuantState = BNB.find(
+_QuantState = BNB.find(
     "bitsandbytes.functional:QuantState",
     "absmax shape code blocksize quant_type dtype offset state2",
 )
-functional: Any = inspect.getmodule(QuantState)
+functional: Any = inspect.getmodule(_QuantState)
 quantize_op = BNB.find("bitsandbytes::quantize_blockwise", "A code blocksize")
 dequantize_op = BNB.find(
     "bitsandbytes::dequantize_blockwise.default", "A absmax code blocksize dtype"

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from dtensor_rules._errors import ShardingError
+from dtensor_rules.contrib.bitsandbytes._quantization import require_one_stride, strided_count
 from dtensor_rules.sharding import wrap
 
 _flatten = wrap(
@@ -17,6 +18,24 @@ _flatten = wrap(
     "packed[n k c], absmax[n k] -> [(n k c) _], [(n k)]; whole c",
     mutates=(),
 )
+_as_rows = wrap(
+    lambda flat, rows: flat.view(rows, -1),
+    lambda flat: f"flat[(n k){' _' * (flat.ndim - 1)}] -> [n k]; rows = size(n)",
+    mutates=(),
+)
+_as_column = wrap(lambda packed: packed.reshape(-1, 1), "packed[n k] -> [(n k) _]", mutates=())
+
+
+def _save_as_rows(linear: Any, saved: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """torch.distributed.checkpoint takes a _StridedShard for one range, and would misload it."""
+    for key in (f"{prefix}weight", f"{prefix}weight.absmax"):
+        if strided_count(saved[key]):
+            saved[key] = _as_rows(saved[key], linear.out_features)
+
+
+def _load_from_rows(linear: Any, saved: dict[str, Any], prefix: str, *rest: Any) -> None:
+    if isinstance(packed := saved.get(f"{prefix}weight"), DTensor) and packed.shape[1] > 1:
+        saved[f"{prefix}weight"] = _as_column(packed)
 
 
 def shard_linear4bit(linear: Any, mesh: DeviceMesh, placements: Sequence[Placement]) -> None:
@@ -53,6 +72,7 @@ def shard_linear4bit(linear: Any, mesh: DeviceMesh, placements: Sequence[Placeme
 
     packed = linear.weight.data.as_subclass(torch.Tensor)
     packed, absmax = _flatten(by_blocks(packed, -1), by_blocks(state.absmax))
+    require_one_stride("shard_linear4bit: the weight", packed)
     if state.nested:
         state.state2 = copy.copy(state.state2)
         state.state2.absmax = distribute_tensor(state.state2.absmax, mesh)
@@ -61,6 +81,8 @@ def shard_linear4bit(linear: Any, mesh: DeviceMesh, placements: Sequence[Placeme
     linear.weight = nn.Parameter(packed, requires_grad=False)
     linear.weight.quant_state = linear.quant_state = state
     linear.support_avx512bf16_for_cpu = False  # it would repack the weight as one process's
+    linear.register_state_dict_post_hook(_save_as_rows)
+    linear.register_load_state_dict_pre_hook(_load_from_rows)
     if linear.bias is not None:
         by_rows = [it if it == Shard(0) else Replicate() for it in placements]
         bias = distribute_tensor(linear.bias.detach(), mesh, by_rows)

@@ -9,7 +9,7 @@ import torch
 from dtensor_rules._compat import operators
 from dtensor_rules.contrib.bitsandbytes._blocks import packed_dims, packed_per_block
 from dtensor_rules.contrib.bitsandbytes._library import BNB, dequantize_op
-from dtensor_rules.contrib.bitsandbytes._quantization import NESTED_BLOCK, is_strided
+from dtensor_rules.contrib.bitsandbytes._quantization import NESTED_BLOCK, strided_count
 from dtensor_rules.sharding import ShardContext, internals, register, wrap
 
 _PARAMETERS = "A B shapeB absmax blocksize quant_type bias absmax_8bit absmax_code absmax_offset"
@@ -97,7 +97,7 @@ def _dispatch(cls: type, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     given: Any = dict(zip(_PARAMETERS.split(), args, strict=False), **kwargs)
     A, B, shape, absmax, blocksize, quant_type, bias, *nested = map(given.get, _PARAMETERS.split())
     whole_blocks = A.shape[-1] == shape[1] and shape[1] % blocksize == 0
-    if not (is_strided(B) and whole_blocks and packed_dims(B.shape, "_")):
+    if not (strided_count(B) and whole_blocks and packed_dims(B.shape, "_")):
         return internals.callee_of(_gemm)(*args, **kwargs)
     with torch.no_grad():
         return _row_parallel(A, B, shape[0], _scales(absmax, *nested), blocksize, quant_type, bias)

@@ -8,15 +8,15 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from dtensor_rules._compat.dtensor import StridedShard
+from dtensor_rules._errors import ShardingError
 from dtensor_rules.contrib.bitsandbytes._blocks import blocks_of, packed_dims, packed_per_block
 from dtensor_rules.contrib.bitsandbytes._library import (
     BNB,
-    QuantState,
     dequantize_op,
     functional,
     quantize_op,
 )
-from dtensor_rules.sharding import ShardContext, register
+from dtensor_rules.sharding import ShardContext, register, wrap
 
 NESTED_BLOCK = 256  # of a 4-bit tensor's scales
 
@@ -80,34 +80,39 @@ register(_quantize_4bit, _quantize_4bit_rule)
 register(_dequantize_4bit, _dequantize_4bit_rule, collective=_dequantize_4bit_part)
 
 
-def is_strided(tensor: torch.Tensor) -> bool:
-    return any(isinstance(it, StridedShard) for it in getattr(tensor, "placements", ()))
+def strided_count(tensor: torch.Tensor) -> int:
+    return sum(isinstance(it, StridedShard) for it in getattr(tensor, "placements", ()))
 
 
-def _replicated(tensor: DTensor) -> DTensor:
-    return tensor.redistribute(placements=[Replicate()] * tensor.device_mesh.ndim)
+def require_one_stride(who: str, packed: torch.Tensor) -> None:
+    """DTensor's own `full_tensor` returns two nested _StridedShards in the wrong order."""
+    if strided_count(packed) > 1:
+        raise ShardingError(
+            f"{who} is split along inner dims by several mesh dims, and DTensor cannot gather such "
+            "a packed tensor. Join those mesh dims into one, or split dim 0 with all but one."
+        )
 
 
-def _nest(state: Any, blocksize: int, absmax: torch.Tensor | None, gather: bool) -> Any:
-    """Quantises the scales. bitsandbytes would leave the offset Partial, to reduce at each use."""
-    scales = _replicated(state.absmax) if gather else state.absmax
-    offset = _replicated(scales.sum()) / scales.numel()
-    codes, second = functional.quantize_blockwise(scales - offset, blocksize=blocksize)
-    codes = codes if absmax is None else absmax.copy_(codes)
-    return QuantState(
-        codes,
-        state.shape,
-        state.code,
-        state.blocksize,
-        state.quant_type,
-        state.dtype,
-        offset,
-        second,
-    )
+# DTensor's `redistribute` is wrong or raises for some strided shards of a 2-D mesh.
+_gathered = wrap(lambda scales: scales.clone(), "scales[_] -> [_]", mutates=())
+
+
+def _finish(state: Any, nested_block: int | None, absmax: torch.Tensor | None) -> Any:
+    """Nests the scales. bitsandbytes would leave their offset Partial, to reduce at each use."""
+    if nested_block is not None:
+        scales = state.absmax
+        total = scales.sum().redistribute(placements=[Replicate()] * scales.device_mesh.ndim)
+        state.offset, state.nested = total / scales.numel(), True
+        state.absmax, state.state2 = functional.quantize_blockwise(
+            scales - state.offset, blocksize=nested_block
+        )
+    if absmax is not None:
+        state.absmax = absmax.copy_(state.absmax)
+    return state
 
 
 @BNB.patch(functional, "quantize_blockwise", "A code absmax out blocksize nested")
-def _quantize_blockwise_nested(
+def _quantize_blockwise_of_dtensor(
     original: Callable[..., Any],
     A: torch.Tensor,
     code: torch.Tensor | None = None,
@@ -116,10 +121,12 @@ def _quantize_blockwise_nested(
     blocksize: int = 4096,
     nested: bool = False,
 ) -> Any:
-    if not (nested and isinstance(A, DTensor)):
+    if not isinstance(A, DTensor):
         return original(A, code, absmax, out, blocksize, nested)
     codes, state = original(A, code, None, out, blocksize, False)
-    return codes, _nest(state, blocksize, absmax, gather=is_strided(state.absmax))
+    if strided_count(state.absmax) > (0 if nested else 1):
+        state.absmax = _gathered(state.absmax)
+    return codes, _finish(state, blocksize if nested else None, absmax)
 
 
 @BNB.patch(
@@ -127,7 +134,7 @@ def _quantize_blockwise_nested(
     "quantize_4bit",
     "A absmax out blocksize compress_statistics quant_type quant_storage",
 )
-def _quantize_4bit_nested(
+def _quantize_4bit_of_dtensor(
     original: Callable[..., Any],
     A: torch.Tensor,
     absmax: torch.Tensor | None = None,
@@ -137,8 +144,11 @@ def _quantize_4bit_nested(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Nested blocks span rows and shards, so the scales are replicated: products send nothing."""
-    if not (compress_statistics and isinstance(A, DTensor)):
+    if not isinstance(A, DTensor):
         return original(A, absmax, out, blocksize, compress_statistics, *args, **kwargs)
     packed, state = original(A, None, out, blocksize, False, *args, **kwargs)
-    return packed, _nest(state, NESTED_BLOCK, absmax, gather=True)
+    require_one_stride("quantize_4bit: A", packed)
+    if compress_statistics:
+        # Nested blocks span rows and shards. With replicas of them, products send nothing.
+        state.absmax = _gathered(state.absmax)
+    return packed, _finish(state, NESTED_BLOCK if compress_statistics else None, absmax)
