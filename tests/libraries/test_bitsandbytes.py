@@ -464,6 +464,15 @@ def test_linear4bit(mesh, device, placement, nested):
 
 
 @two
+def test_linear4bit_with_another_compute_dtype(mesh, device):
+    single = bnb.nn.Linear4bit(256, 16, compute_dtype=torch.bfloat16).to(device)
+    shard_linear4bit(linear := copy.deepcopy(single), mesh, [S0])
+    for seed in range(2):
+        x = floats(3, 256, seed=seed, dtype=torch.bfloat16, device=device)
+        assert_same(linear(spread(x, mesh, R)), single(x))
+
+
+@two
 @pytest.mark.parametrize("placement", [S0, S1], ids=str)
 def test_a_checkpoint_of_linear4bit(mesh, device, placement, shared_tmp_path):
     source, target, other = (

@@ -85,5 +85,6 @@ def shard_linear4bit(linear: Any, mesh: DeviceMesh, placements: Sequence[Placeme
     linear.register_load_state_dict_pre_hook(_load_from_rows)
     if linear.bias is not None:
         by_rows = [it if it == Shard(0) else Replicate() for it in placements]
-        bias = distribute_tensor(linear.bias.detach(), mesh, by_rows)
+        # Linear4bit casts it through `.data`, which does not reach a DTensor's shard.
+        bias = distribute_tensor(linear.bias.detach().to(linear.compute_dtype), mesh, by_rows)
         linear.bias = nn.Parameter(bias, linear.bias.requires_grad)

@@ -98,6 +98,7 @@ def _shard(name: str, saved: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
 
 def _scale_per_element(state: State, i: str, p: torch.Tensor) -> torch.Tensor:
     """Flat, for this rank's shard."""
+    saved: Any
     # A plain `absmax` wins: set_optimizer_state_dict leaves the keys that a checkpoint lacks.
     if isinstance(absmax := state.get(f"absmax{i}"), torch.Tensor):
         saved, run = absmax, BLOCK
