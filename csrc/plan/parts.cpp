@@ -115,8 +115,8 @@ class Placer {
         throw ShardingError(concat(
             "dim ", dim, " of ", operand.tensor->label(), " is ", length, " on one rank and ",
             shapes[rank][dim], " on another, but splits does not say that they hold different ",
-            "parts of it. If they do, add its factor to splits. If they work on unrelated data, ",
-            "leave their mesh dim out of splits."));
+            "parts of it. If they do, give it a factor in the rule, and name that in splits. ",
+            "If they work on unrelated data, ", "leave their mesh dim out of splits."));
       }
       length = shapes[rank][dim];
     }
@@ -178,24 +178,25 @@ class Placer {
     }
   }
 
-  // The steps of `factor` in each rank's part of an operand. Empty if the parts are alike.
-  [[nodiscard]] std::optional<Shape> steps_in(const Operand& operand, int factor) const {
+  // The lengths of an operand's parts along a factor. None if it tells nothing of them.
+  [[nodiscard]] Shape lengths_in(const Operand& operand, int factor) const {
     const std::optional<int> dim = operand.dim_of(factor);
     if (!dim || is_placed(operand) || operand.tensor->shape[*dim] == 0 ||
         local_->shapes[index_of(operand)].empty()) {
-      return std::nullopt;
+      return {};
     }
-    const BoundDim& bound = operand.dims[*dim];
-    const Shape lengths = lengths_along(operand, *dim, line_of_dim(bound));
-    if (all_are(lengths, lengths[0])) {
-      return Shape();
-    }
+    return lengths_along(operand, *dim, line_of_dim(operand.dims[*dim]));
+  }
+
+  [[nodiscard]] Shape in_steps(const Shape& lengths, const Operand& operand, int factor) const {
+    const int dim = operand.dim_of(factor).value_or(0);
+    const BoundDim& bound = operand.dims[dim];
     Size step = 1;
     for (const Extent& extent : bound.extents) {
       step = extent.factor == factor ? step : step * extent.size.value_or(0);
     }
     Shape steps;
-    Size left = operand.tensor->shape[*dim];
+    Size left = operand.tensor->shape[dim];
     for (const Size& length : lengths) {
       left = left - length;
       if (!(step > 0) || (length % step != 0 && left > 0)) {
@@ -212,19 +213,10 @@ class Placer {
   [[nodiscard]] std::shared_ptr<const Parts> parts_of(const Problem& problem, int factor) const {
     const std::string& name = problem.factors[factor].name;
     const Line& line = lines_.at(factor);
-    const Operand* model = nullptr;
-    Shape known;
-    for (const Operand& operand : problem.operands) {
-      const std::optional<Shape> steps = steps_in(operand, factor);
-      if (steps && model != nullptr && *steps != known) {
-        throw ShardingError(concat(model->tensor->label(), " and ", operand.tensor->label(),
-                                   " are cut at different places along ", name,
-                                   ". Give each rank the same part of both."));
-      }
-      model = steps ? &operand : model;
-      known = steps.value_or(known);
-    }
-    if (known.empty()) {
+    if (std::ranges::all_of(problem.operands, [&](const Operand& operand) {
+          const Shape lengths = lengths_in(operand, factor);
+          return lengths.empty() || all_are(lengths, lengths[0]);
+        })) {
       return nullptr;
     }
     const auto is_shared = [&](const BoundPattern& bound) {
@@ -235,6 +227,20 @@ class Placer {
         std::ranges::any_of(problem.results, is_shared)) {
       throw ShardingError(concat(name, " shares a dim with another split factor, so its parts ",
                                  "must be equally long. Pad them, or split only one of the two."));
+    }
+    const Operand* model = nullptr;
+    Shape known;
+    for (const Operand& operand : problem.operands) {
+      if (const Shape lengths = lengths_in(operand, factor); !lengths.empty()) {
+        const Shape steps = in_steps(lengths, operand, factor);
+        if (model != nullptr && steps != known) {
+          throw ShardingError(concat(model->tensor->label(), " and ", operand.tensor->label(),
+                                     " are cut at different places along ", name,
+                                     ". Give each rank the same part of both."));
+        }
+        model = &operand;
+        known = steps;
+      }
     }
     return std::make_shared<Parts>(Parts{line.mesh_dims, std::move(known)});
   }

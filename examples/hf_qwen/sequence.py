@@ -18,7 +18,10 @@ DELTA = """
     initial_state[b (h g) _ d] -> [b s (h g) d], last[b (h g) _ d]; whole g;
     carry initial_state along s last if output_final_state; linear value+initial_state
 """
-ATTENTION = "query[b (h g) s _], key[b h s _], value[b h s _] -> [b s (h g) _], [_]; whole s, g"
+ATTENTION = """
+    query[b (h g) s _], key[b h s _], value[b h s _], position_ids[b s]
+    -> [b s (h g) _], same[]; whole s, g
+"""
 
 
 def parallelize(model: Any, mesh: DeviceMesh) -> None:

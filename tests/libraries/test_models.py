@@ -140,8 +140,9 @@ def test_qwen3_next_with_its_sequence_split(mesh, device, monkeypatch):
         loss.backward()
         assert_same_gradients(model, own)
         assert [plan.choices["0"] for plan in plans] == ["splits s", "splits s", "splits h"]
-        # FSDP's gather, the lengths of three calls and the carry; the halo, and four trades.
-        assert sorted(traffic.kinds) == ["all_gather"] * 5 + ["all_to_all"] * 5
+        # FSDP's gather, the lengths of three calls, the carry and the positions; the halo, and
+        # four trades.
+        assert sorted(traffic.kinds) == ["all_gather"] * 6 + ["all_to_all"] * 5
 
 
 @pytest.mark.parametrize("module", [dense, experts, sequence])
@@ -154,7 +155,14 @@ def test_each_takes_at_most_ten_lines(module):
 
 def test_the_example_trains_under_torchrun():
     script = Path(__file__).parents[2] / "examples" / "train_qwen3_next.py"
-    launch = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    launch = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        "2",
+    ]
     run = subprocess.run(
         [sys.executable, "-m", *launch, script, "--steps", "4", "--seq-len", "33"],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},

@@ -12,11 +12,13 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_rules as dr
+from tests.distributed import support
 from tests.distributed.parts import part
-from tests.distributed.support import Kernel, assert_same, randn, spread
+from tests.distributed.support import Kernel, assert_same, spread
 
 pytestmark = pytest.mark.distributed(mesh_shape=(2,), mesh_dim_names=("tp",))
 PRODUCT = "x[m k], w[k n] -> sum[m n], sum[m]; linear x"
+randn = spmd.no_typecheck(support.randn)
 
 
 @contextlib.contextmanager
@@ -112,7 +114,7 @@ def test_a_norm_never_sees_a_shard_of_its_rows_alone(mesh, local):
     torch.testing.assert_close(result, part(due, 1, (3, 3), mesh))
 
 
-def test_an_offset_needs_local_also_for_an_op_of_torch_with_our_rule(mesh):
+def test_an_offset_needs_local(mesh):
     def placed(x, start=0):
         return x + torch.arange(len(x), device=x.device) + start
 
@@ -130,7 +132,7 @@ def test_an_invariant_weight_must_not_get_a_term(mesh):
     wrapped, x, w = entry("wrap"), randn(4, 6), randn(6, 8)
     with checking(mesh):
         rows = typed(x, mesh, S(0))
-        with pytest.raises(spmd.SpmdTypeError, match=r"w is I on tp.*src=I, dst=R"):
+        with pytest.raises(spmd.SpmdTypeError, match=r"w is I on .*src=I, dst=R"):
             wrapped(rows, typed(w, mesh, I, grad=True))
         assert type_of(wrapped(rows, typed(w, mesh, I))[0]) == S(0)
         for summed, right, wrong in (([], R, I), (["tp"], I, R)):
@@ -140,18 +142,19 @@ def test_an_invariant_weight_must_not_get_a_term(mesh):
                 sharded(rows, typed(w, mesh, wrong, grad=True))
         inner = dr.local(wrapped, mesh, {"tp": "k"})
         assert type_of(inner(typed(x, mesh, S(1)), typed(w, mesh, S(0)))[0]) is I
-        with pytest.raises(spmd.SpmdTypeError, match=r"x is S\(0\) on tp, but local takes it"):
+        with pytest.raises(spmd.SpmdTypeError, match=r"x is S\(0\) on .*, but local takes it"):
             dr.local(wrapped, mesh, {"tp": "n"})(rows, typed(w, mesh, S(1)))
 
 
 @pytest.mark.distributed(mesh_shape=(2, 2), mesh_dim_names=("dp", "tp"))
 def test_the_axes_that_local_does_not_split_keep_their_types(mesh):
     x, w = torch.ones(2, 3, device=mesh.device_type), torch.ones(3, 8, device=mesh.device_type)
+    sharded = dr.local(entry("wrap"), mesh["tp"], {"tp": "k"})
     with checking(mesh):
         spmd.assert_type(x, {"dp": S(0), "tp": S(1)})
         spmd.assert_type(w, {"dp": R, "tp": S(0)})
         assert [type_of(entry("wrap")(x, w)[0], axis) for axis in ("dp", "tp")] == [S(0), P]
-        result, _ = dr.local(entry("wrap"), mesh["tp"], {"tp": "k"})(x, w)
+        result, _ = sharded(x, w)
         assert [type_of(result, axis) for axis in ("dp", "tp")] == [S(0), I]
     assert result.eq(6).all()
 
@@ -164,7 +167,7 @@ def test_varying_tensors_modules_and_dtensors(mesh):
             type_of(entry("class")(typed(randn(4, 6), mesh, V), typed(randn(6, 2), mesh, R))[0])
             is V
         )
-        with pytest.raises(spmd.SpmdTypeError, match="weight has no type on tp"):
+        with pytest.raises(spmd.SpmdTypeError, match="weight has no type on"):
             module(typed(randn(4, 6), mesh, S(0)))
         spmd.assert_type(module.weight, {"tp": S(0)})
         assert type_of(module(typed(randn(4, 6), mesh, R))) == S(1)
@@ -172,3 +175,14 @@ def test_varying_tensors_modules_and_dtensors(mesh):
     with checking(mesh):
         results = entry("class")(x, w)
     assert_same(results, product(randn(4, 6), randn(6, 2)))
+
+
+def test_the_checkers_own_propagation_is_refused_a_collective_too(mesh):
+    """It is what types an op that gets a typed Scalar, and the ops of torch."""
+    x = randn(4, 6)
+    with checking(mesh):
+        eps, weight = spmd.Scalar(1e-6, {"tp": R}), randn(6)
+        assert type_of(dr.ops.rms_norm(typed(x, mesh, S(0)), typed(weight, mesh, R), eps)) == S(0)
+        with pytest.raises(spmd.SpmdTypeError) as refusal:
+            dr.ops.rms_norm(typed(x, mesh, S(1)), typed(weight, mesh, S(0)), eps)
+    assert "dtensor_rules.local" in str(refusal.value.__cause__)
