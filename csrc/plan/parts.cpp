@@ -140,12 +140,21 @@ class Placer {
     const int factor = dim.extents[0].factor;
     const auto is_longer = [&](const Operand& other) {
       const std::optional<int> there = other.dim_of(factor);
-      if (!there || other.dims[*there].extents.size() > 1) {
+      if (!there) {
         return false;
       }
-      const Size& size = other.tensor->shape[*there];
-      return is_placed(other) ? size != 1 && size != line.count(mesh_)
-                              : !all_are(lengths_along(other, *there, line), 1);
+      Size block = 1;  // 0 if only the sizes could tell it
+      for (const Extent& extent : other.dims[*there].extents) {
+        block = extent.factor == factor ? block : block * extent.size.value_or(0);
+      }
+      if (is_placed(other)) {
+        const Size steps = block > 0 ? (other.tensor->shape[*there] + block - 1) / block : 1;
+        return steps != 1 && steps != line.count(mesh_);
+      }
+      const Shape lengths = lengths_along(other, *there, line_of_dim(other.dims[*there]));
+      return std::ranges::any_of(lengths, [&](const Size& length) {
+        return block > 0 ? length == 0 || length > block : length != lengths[0];
+      });
     };
     return dim.extents.size() == 1 && std::ranges::any_of(matched.operands, is_longer);
   }

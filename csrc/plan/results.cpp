@@ -100,14 +100,7 @@ ResultPlace Plan::result_of(size_t problem, size_t index, const Shape* local_sha
                     known_shape(result),
                     {}};
   place.halos = halos_of(split, result, place.shape);
-  // A `_` in front of a split factor that turns out empty leaves no pieces.
-  for (Cut& cut : place.layout.cuts) {
-    cut.pieces = std::max<int64_t>(cut.pieces, 1);
-  }
   place.destination = destination_of(bound, mesh, result, place.layout);
-  for (Cut& cut : place.destination.cuts) {
-    cut.pieces = std::max<int64_t>(cut.pieces, 1);
-  }
   for (int factor = 0;
        result.pattern->combine == Combine::kMean && std::cmp_less(factor, bound.factors.size());
        ++factor) {

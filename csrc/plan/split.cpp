@@ -135,7 +135,7 @@ Shape in_elements(Shape steps, const Size& block, const Size& shortfall) {
 // Null if they are chunks after all, so that such a layout equals that of a DTensor.
 std::shared_ptr<const Parts> parts_in(const BoundDim& dim, const Cut& cut, int64_t pieces,
                                       const Mesh& mesh) {
-  if (!cut.parts) {
+  if (!cut.parts || pieces == 0) {
     return nullptr;
   }
   Shape lengths = in_elements(cut.parts->lengths, block_after(dim, cut.dim), dim.shortfall);
@@ -329,8 +329,9 @@ Layout cut_layout(const Problem& problem, const Mesh& mesh, const Split& split,
             local = local * steps;
           }
           const int64_t pieces = outer.pin() * cut.pieces;
-          layout.cuts.push_back(
-              {dim, cut.mesh_dim, pieces, parts_in(bound.dims[dim], cut, pieces, mesh)});
+          // A part in front that turns out empty leaves no pieces.
+          layout.cuts.push_back({dim, cut.mesh_dim, std::max<int64_t>(pieces, 1),
+                                 parts_in(bound.dims[dim], cut, pieces, mesh)});
           local = &extent == &bound.dims[dim].extents.back() ? local : local / mesh[cut.mesh_dim];
         }
       }

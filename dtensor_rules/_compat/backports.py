@@ -1,6 +1,6 @@
-"""Cures faults that torch has before 2.13, so that it can use our results and our functions.
+"""Cures faults of torch, most of them gone in 2.13, so that it can use our results and functions.
 
-Each makes a call work that would raise, and changes no value.
+Each makes a call work that would raise or be wrong, and changes no other.
 """
 
 import functools
@@ -15,14 +15,17 @@ _NEEDED = TorchVersion(torch.__version__) < "2.13"
 
 
 def _move_packed_shards() -> None:
-    """`redistribute` refuses a _StridedShard that stands for no order of plain shards."""
+    """`redistribute` refuses a _StridedShard that stands for no order of plain shards. From 2.13 it
+    takes a simpler route, which mixes up the elements if two mesh dims split such a dim."""
     normalize = DTensorSpec._normalize_placements_into_shard_order
 
     def either_reading(
         placements: Any, mesh: Any, use_strided_shard_as_shard_order: bool = True
     ) -> Any:
+        dims = [placement.dim for placement in placements if hasattr(placement, "dim")]
         as_order = use_strided_shard_as_shard_order and (
-            DTensorSpec._maybe_convert_StridedShard_to_shard_order(placements, mesh) is not None
+            (not _NEEDED and len(set(dims)) == len(dims))
+            or DTensorSpec._maybe_convert_StridedShard_to_shard_order(placements, mesh) is not None
         )
         return normalize(placements, mesh, as_order)
 
@@ -61,6 +64,6 @@ def let_instances_hold(descriptor: type) -> None:
 
 
 def apply() -> None:
+    _move_packed_shards()
     if _NEEDED:
-        _move_packed_shards()
         _gather_contiguously()

@@ -42,6 +42,11 @@ def settled(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
 
 
+def real_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    """A traced DTensor may hold a stand-in for its mesh."""
+    return getattr(mesh, "real_obj", mesh)
+
+
 def spec_of(tensor: DTensor) -> Spec:
     return tensor._spec
 

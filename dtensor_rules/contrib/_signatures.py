@@ -1,12 +1,17 @@
 """Holds another library to the signatures that our rules were written for."""
 
+import functools
 import importlib
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
 
 from dtensor_rules._errors import RuleError
 from dtensor_rules.sharding.internals import kernel_and_signature
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,22 @@ class Library:
                 f"not ({', '.join(parameters.split())})"
             )
         return kernel if "::" in path else found
+
+    def patch(self, owner: Any, name: str, parameters: str) -> Callable[[_Function], _Function]:
+        """The decorated function takes the place of `owner.name`, and gets the original first."""
+        original: Any = getattr(owner, name, None)
+        if original is None or list(inspect.signature(original).parameters) != parameters.split():
+            raise self._misfit(f"there is no {owner.__name__}.{name}({parameters})")
+
+        def install(replacement: _Function) -> _Function:
+            @functools.wraps(original)
+            def patched(*args: Any, **kwargs: Any) -> Any:
+                return replacement(original, *args, **kwargs)
+
+            setattr(owner, name, patched)
+            return replacement
+
+        return install
 
     def _misfit(self, problem: str) -> ImportError:
         version = next((it.version for it in metadata.distributions(name=self.package)), None)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from dtensor_rules import _C
 from dtensor_rules._compat import symbols, tracing
 from dtensor_rules._compat.dispatcher import pytree
+from dtensor_rules._compat.dtensor import real_mesh, shard_of
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.sharding import _operands
 from dtensor_rules.sharding._kernel_op import Kernel, OpNode, forward_op, kernels
@@ -41,42 +42,59 @@ def _on_shards(
     return callee.call_measured(tuple(own_args), own_kwargs)
 
 
-def _result_forms(callee: LocalCallee, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
-    """This rank's results, on the meta device."""
-    mesh = planned.mesh
-    devices = [tensor.device for tensor in planned.tensors(args, kwargs)]
-    shapes = symbols.pinned([list(operand.shape) for operand in planned.operands])
-    args, kwargs = symbols.pinned(
-        _operands.replace(planned.positions, [None] * len(shapes), args, kwargs)
-    )
-
-    def part(value: Any, index: int, element: int) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        place = planned.plan.result(index, element, None, mesh.coordinate)
-        shape = _C.local_shape(value.shape, place.destination, mesh.shape, mesh.coordinate)
-        return torch.empty(shape, dtype=value.dtype, device=value.device)
-
+def _whole_results(callee: LocalCallee, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
+    """What one process would return, as fake tensors. `args` and `kwargs` lack the tensors."""
+    device = planned.mesh.device_mesh.device_type
     with tracing.outside_the_trace(), tracing.fakes_of([]), torch.no_grad():
         wholes = [
-            torch.empty(shape, dtype=operand.dtype, device=device)
-            for shape, operand, device in zip(shapes, planned.operands, devices, strict=True)
+            torch.empty(_examples(operand.shape), dtype=operand.dtype, device=device)
+            for operand in planned.operands
         ]
         args, kwargs = _operands.replace(planned.positions, wholes, args, kwargs)
         try:
-            results = (callee.fake or callee.kernel)(*args, **kwargs)
+            return (callee.fake or callee.kernel)(*args, **kwargs)
         except Exception as error:
             raise ShardingError(
                 f"{callee.name}: it does not run on fake tensors ({type(error).__name__}), so the "
                 f"sizes of its results are unknown. Give wrap a fake= function. Or: {_ADVICE}"
             ) from error
-        return planned.prepared.map_results(results, part, as_called=True)
+
+
+def _examples(shape: Sequence[int]) -> list[int]:
+    return [symbols.example(size) or 0 for size in shape]
+
+
+def _own_sizes(planned: PlannedCall, wholes: Any, shards: Sequence[torch.Tensor]) -> list[int]:
+    """Of this rank's results. Those of factors stay symbolic, and all others are fixed."""
+    factors = [share.size for share in planned.shares()]
+    symbols.pin_all_but([size for shard in shards for size in shard.shape], factors)
+    mesh = planned.mesh
+    sizes: list[int] = []
+
+    def visit(value: Any, index: int, element: int) -> None:
+        if isinstance(value, torch.Tensor):
+            place = planned.plan.result(index, element, None, mesh.coordinate)
+            shape = list(value.shape)
+            for dim, size in enumerate(place.shape[: value.ndim]):
+                shape[dim] = size if symbols.example(size) == shape[dim] else shape[dim]
+                symbols.pinned([] if shape[dim] is size else [size])  # a `_` is part of it
+            sizes.extend(_C.local_shape(shape, place.destination, mesh.shape, mesh.coordinate))
+
+    planned.prepared.map_results(wholes, visit, as_called=True)
+    return sizes
 
 
 def execute(callee: LocalCallee, args: Args, kwargs: Kwargs) -> Any:
-    planned = callee.plan(args, kwargs)
-    if not planned.traced:  # a backend that runs the graph as it is
+    first, *_ = (shard_of(tensor) for *_, tensor in _operands.find(args, kwargs, torch.Tensor))
+    if not tracing.is_traced(first):  # a backend that runs the graph as it is
         return callee(*args, **kwargs)
+    try:
+        planned = callee.plan(args, kwargs)
+    except ShardingError as error:
+        raise ShardingError(
+            f"{error} A whole graph is traced as if all parts were as long as this rank's. If they "
+            "are not, compile without fullgraph=True."
+        ) from None
     given = planned.tensors(args, kwargs)
     exempt = planned.rule.named("const") | planned.rule.named("scratch")
     if callee.facts.mutated - exempt or not planned.rule.combines:
@@ -85,7 +103,7 @@ def execute(callee: LocalCallee, args: Args, kwargs: Kwargs) -> Any:
         )
     forms = [
         {
-            "device_mesh": t.device_mesh,
+            "device_mesh": real_mesh(t.device_mesh),
             "placements": t.placements,
             "shape": torch.Size(symbols.pinned(list(t.shape))),
             "stride": tuple(symbols.pinned(list(t.stride()))),
@@ -107,12 +125,14 @@ def execute(callee: LocalCallee, args: Args, kwargs: Kwargs) -> Any:
     )
     kernel.communicates = True
     kernel.wanted = [i for i, shard in enumerate(shards) if records and shard.requires_grad]
-    kernel.keep_form(_result_forms(callee, planned, args, kwargs))
-    facts = [(symbols.pinned(list(shard.shape)), shard.dtype) for shard in shards]
+    kernel.labels = {i: operand.label for i, operand in enumerate(planned.operands)}
+    kernel.unwatched = [i for i, operand in enumerate(planned.operands) if operand.name in exempt]
+    wholes = _whole_results(callee, planned, *constants)
+    kernel.keep_form(wholes)
+    sizes = _own_sizes(planned, wholes, shards)
+    facts = [(_examples(shard.shape), shard.dtype) for shard in shards]
     key = repr((callee.token, constants, forms, autocast, kernel.wanted, facts))
-    kernel = kernels.setdefault(key, kernel)
-    results = [leaf for leaf in pytree.tree_leaves(kernel.results) if torch.is_tensor(leaf)]
-    sizes = [size for result in results for size in result.shape]
+    kernels.setdefault(key, kernel)
     seed = torch.randint(1 << 62, (1,), device="cpu") if planned.rule.has("random") else None
     if kernel.wanted:
         outputs = list(OpNode.apply(key, sizes, seed, *shards))

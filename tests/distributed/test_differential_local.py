@@ -235,6 +235,18 @@ class Check:
             # These cannot be part of a graph.
             apart = self.case.collective and self.case.noise is not None
             apart = apart or (self.case.mutates and not self.even)
+            # Nor can unequal parts of a factor whose global size some argument tells.
+            told = {getattr(self.case.case, "sized", None)}
+            told |= {
+                f
+                for key, home in self.homes.items()
+                if home
+                for dim in self.case.dims[key]
+                for f in dim
+            }
+            apart = apart or any(f in told and len({*it}) > 1 for (f, _), it in self.parts.items())
+            # Nor parts that would make no whole, or an empty one, if all were like this rank's.
+            apart = apart or self.is_short or any(0 in lengths for lengths in self.parts.values())
             step = torch.compile(step, backend="aot_eager", fullgraph=not apart, dynamic=False)
         leaves = [tensors[key].requires_grad_() for key in needs_grad]
         return step(*tensors.values()), leaves

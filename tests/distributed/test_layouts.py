@@ -8,7 +8,15 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import dtensor_rules as dr
-from tests.distributed.support import Kernel, assert_same, collectives, randn, spread, strided
+from tests.distributed.support import (
+    Kernel,
+    assert_same,
+    collectives,
+    in_form,
+    randn,
+    spread,
+    strided,
+)
 
 pytestmark = pytest.mark.distributed(world_size=4)
 R = Replicate()
@@ -278,3 +286,14 @@ def test_the_strategy_agrees_with_the_plan(mesh):
             )
         assert not result.needs_redistribute
         assert result.output_spec.placements == kernel.op(*tensors).placements
+
+
+@pytest.mark.distributed(mesh_shape=(2, 2))
+@pytest.mark.parametrize("form", ["eager", "fullgraph"])
+@pytest.mark.parametrize("placements", [(Shard(1), Shard(1)), (Shard(1), Shard(0))])
+def test_torch_gathers_a_merged_dim_that_two_mesh_dims_split(mesh, placements, form):
+    flatten = dr.wrap(lambda x: x.reshape(-1), "x[n k] -> [(n k)]")
+    with collectives():
+        flatten(spread(randn(4, 8), mesh, *placements))
+    result = in_form(lambda x: flatten(x), form)(spread(randn(4, 8), mesh, *placements))
+    assert_same(result, randn(4, 8).view(-1))

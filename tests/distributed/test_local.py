@@ -67,6 +67,21 @@ def test_a_rank_whose_own_part_stays_follows_the_others_lengths(mesh, form):
         compare(step, placed, mesh, lengths, [(randn(sum(lengths)), 0)], [0])
 
 
+def test_one_graph_serves_parts_of_any_lengths(mesh):
+    sharded, graphs = dr.local(conv, mesh, {"cp": "s"}, sum_gradients=[]), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    step = torch.compile(lambda x, w: sharded(x, w), backend=backend, fullgraph=True)
+    for lengths in ((3, 4), (5, 4), (4, 6), (6, 9), (7, 7)):
+        arguments = (randn(1, 2, sum(lengths)), 2), randn(2, 3)
+        compare(step, causal_conv, mesh, lengths, arguments, [2])
+    assert len(graphs) == 2
+
+
 @pytest.mark.parametrize("lengths", [(3, 3), (1, 5), (0, 4), (4, 0)])
 def test_pointwise_work_sends_only_the_lengths(mesh, lengths):
     arguments = (randn(sum(lengths), 3), 0), randn(3)
