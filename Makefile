@@ -16,6 +16,8 @@ else
   test_extras := test,transformers
 endif
 
+library_extras := liger,fla,bitsandbytes,spmd-types
+
 # Installs skip compiling to bytecode, so Python must be free to cache what it imports. Otherwise
 # every process that the tests start would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -28,7 +30,7 @@ activate := PATH="$$(cd $(VENV) && pwd)/bin:$$PATH"
 cpp_files = $(shell find $(wildcard csrc tests examples benchmarks dtensor_rules/include) \
 	-name build -prune -o -type f \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 
-.PHONY: test-torch-scatter
+.PHONY: test-libraries test-torch-scatter
 .PHONY: help demo test test-install lint format fuzz bench gpu-check build compile venv tools clean
 .NOTPARALLEL:
 
@@ -43,6 +45,10 @@ demo: build ## train a small Llama for a minute, on all GPUs or on 2 CPU ranks
 
 test: compile $(VENV)/.test ## run the tests
 	$(activate) $(python) -m pytest $(ARGS)
+
+# Triton reads the variable as it is imported, so these tests need a process of their own.
+test-libraries: compile $(VENV)/.libraries ## test with Liger, fla, bitsandbytes and spmd_types
+	$(activate) TRITON_INTERPRET=$${TRITON_INTERPRET:-1} $(python) -m pytest tests/libraries $(ARGS)
 
 test-install: compile $(VENV)/.install-test ## install in four ways, and train outside the checkout
 	$(activate) $(python) -m pytest tests/install $(ARGS)
@@ -81,8 +87,8 @@ compile: $(VENV)/.torch
 venv: $(VENV)/.torch ## make the venv, with torch and nothing built
 
 tools: compile ## build, and install all that the tests and the linters need at once
-	$(install_project) '.[lint,$(test_extras)]'
-	@touch $(addprefix $(VENV)/.,project test lint)
+	$(install_project) '.[lint,$(test_extras),$(library_extras)]'
+	@touch $(addprefix $(VENV)/.,project test lint libraries)
 
 clean: ## remove what was built, and keep the venvs
 	rm -rf build dist dtensor_rules/_lib
@@ -96,8 +102,9 @@ $(VENV)/.torch:
 
 $(VENV)/.project: extras :=
 $(VENV)/.test: extras := [$(test_extras)]
+$(VENV)/.libraries: extras := [test,transformers,$(library_extras)]
 $(VENV)/.install-test: extras := [test]
 $(VENV)/.lint: extras := [lint,test,transformers]
-$(addprefix $(VENV)/.,project test install-test lint): pyproject.toml $(VENV)/.torch
+$(addprefix $(VENV)/.,project test libraries install-test lint): pyproject.toml $(VENV)/.torch
 	$(install_project) '.$(extras)'
 	@touch $@

@@ -134,8 +134,25 @@ def _functions(settings: Settings) -> Iterator[Row]:
         yield Row(case, race(settings, sides, rounds=30), None if backward else 2.0)
 
 
+def _parts(settings: Settings) -> Iterator[Row]:
+    mesh = _mesh(settings, 1)
+    wrapped = dr.wrap(torch.bmm, "_0[s m k], _1[s k n] -> sum[s m n]; linear _0, _1")
+    on_parts = dr.local(wrapped, mesh, {0: "m"}, sum_gradients=[], even=True)
+    for case, grad in [("warm local", False), ("warm local with grad", True)]:
+        if settings.wants(case):
+            a, b = (t.requires_grad_(grad) for t in _operands(mesh, 2, 2, 2))
+            x, y = (t.to_local().detach().requires_grad_(grad) for t in (a, b))
+            torch.testing.assert_close(on_parts(x, y), wrapped(a, b).to_local())
+            sides = {
+                "ours": lambda x=x, y=y: on_parts(x, y),
+                "wrap": lambda a=a, b=b: wrapped(a, b),
+            }
+            yield Row(case, race(settings, sides, rounds=30), 1.0)
+
+
 def run(settings: Settings) -> Iterator[Row]:
     dist.init_process_group("fake", rank=0, world_size=64, store=FakeStore())
     yield from _ops(settings)
     yield from _functions(settings)
+    yield from _parts(settings)
     dist.destroy_process_group()

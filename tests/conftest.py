@@ -6,8 +6,9 @@ import torch
 import _dtensor_rules_pytest
 from tests.skips import ExpectedSkips
 
-# These need a package index and build the extension four times: `make test-install` runs them.
-collect_ignore = ["install"]
+# The first need a package index and build the extension four times, and the others Triton's
+# interpreter. `make test-install` and `make test-libraries` run them.
+collect_ignore = ["install", "libraries"]
 
 
 def pytest_addoption(parser, pluginmanager):

@@ -38,4 +38,6 @@ def recording_inside_an_op() -> Iterator[None]:
         for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(keys, name), False))
         stack.enter_context(torch.enable_grad())
+        # Without it, `shard` would take its collectives to be inside the user's own Function.
+        stack.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(True))
         yield

@@ -23,7 +23,7 @@ from dtensor_rules.sharding._planned import PlannedCall
 from dtensor_rules.sharding._shard import ShardContext
 
 
-def _ends(planned: PlannedCall, sources: Sequence[int]) -> dict[int, int]:
+def ends(planned: PlannedCall, sources: Sequence[int]) -> dict[int, int]:
     """For the kernel's tensors that hold bounds, the length that these divide."""
     return {
         source: symbols.example(share.length) or 0
@@ -36,7 +36,7 @@ def _ends(planned: PlannedCall, sources: Sequence[int]) -> dict[int, int]:
     }
 
 
-def _try_out(kernel: Kernel, facts: Sequence[Any], seeded: bool, ends: dict[int, int]) -> None:
+def try_out(kernel: Kernel, facts: Sequence[Any], seeded: bool, lengths: dict[int, int]) -> None:
     generator = torch.Generator().manual_seed(0)
     tensors = []
     for shape, dtype, device, needs_grad in facts:
@@ -44,7 +44,7 @@ def _try_out(kernel: Kernel, facts: Sequence[Any], seeded: bool, ends: dict[int,
         values = torch.rand(shape, generator=generator, device="cpu") + 0.5
         values = values if dtype.is_floating_point or dtype.is_complex else values * 0
         tensors.append(values.to(device, dtype).requires_grad_(needs_grad).clone())
-    for i, length in ends.items():
+    for i, length in lengths.items():
         torch.atleast_1d(tensors[i])[..., -1:] = length
     histories = [tensor.grad_fn for tensor in tensors]
     writes = Writes(tensors, kernel.compares)
@@ -174,7 +174,7 @@ def _call(
     key = repr((identity, constants, positions, sources, autocast, records, facts, writes))
     if fake is None and key not in kernels:
         with tracing.outside_the_trace():
-            _try_out(kernel, facts, planned.program.reseeds, _ends(planned, own_sources))
+            try_out(kernel, facts, planned.program.reseeds, ends(planned, own_sources))
     kernel = kernels[key] = kernels.get(key, kernel) if fake is None else kernel
 
     sizes = _sizes(kernel, planned, shards) if fake is None else []

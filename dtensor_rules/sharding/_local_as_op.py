@@ -17,6 +17,7 @@ from dtensor_rules._compat.dispatcher import pytree
 from dtensor_rules._compat.dtensor import real_mesh, shard_of
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.sharding import _operands
+from dtensor_rules.sharding._as_op import ends, try_out
 from dtensor_rules.sharding._kernel_op import Kernel, OpNode, forward_op, kernels
 from dtensor_rules.sharding._local_callee import LocalCallee
 from dtensor_rules.sharding._operands import Args, Kwargs, Position
@@ -42,29 +43,48 @@ def _on_shards(
     return callee.call_measured(tuple(own_args), own_kwargs)
 
 
-def _whole_results(callee: LocalCallee, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
-    """What one process would return, as fake tensors. `args` and `kwargs` lack the tensors."""
-    device = planned.mesh.device_mesh.device_type
-    with tracing.outside_the_trace(), tracing.fakes_of([]), torch.no_grad():
-        wholes = [
-            torch.empty(_examples(operand.shape), dtype=operand.dtype, device=device)
-            for operand in planned.operands
-        ]
-        args, kwargs = _operands.replace(planned.positions, wholes, args, kwargs)
-        try:
-            return (callee.fake or callee.kernel)(*args, **kwargs)
-        except Exception as error:
-            raise ShardingError(
-                f"{callee.name}: it does not run on fake tensors ({type(error).__name__}), so the "
-                f"sizes of its results are unknown. Give wrap a fake= function. Or: {_ADVICE}"
-            ) from error
+def _try_kernel(callee: LocalCallee, planned: PlannedCall, call: Kernel, devices: Any) -> Any:
+    """What the kernel alone returns for this rank's shards, on the meta device."""
+    args, kwargs = list(call.args), dict(call.kwargs)
+    for step in planned.program.set_ints:
+        parameter, element = planned.rule.parameters[step.argument.name], step.argument.element
+        given = planned.signature.value(parameter, args, kwargs)
+        values = [given] if element is None else list(given)
+        values[element or 0] = values[element or 0] * step.adds + _examples([step.value])[0]
+        value = values[0] if element is None else _operands.like(given, values)
+        planned.signature.assign(parameter, value, args, kwargs)
+    trial = Kernel(
+        callee.name,
+        callee.kernel,
+        callee.fake,
+        call.positions,
+        call.sources,
+        args,
+        kwargs,
+        call.autocast,
+        False,
+    )
+    facts = [
+        (_examples(planned.plan.kernel_shape(i, planned.mesh.coordinate)), it.dtype, device, False)
+        for i, (it, device) in enumerate(zip(planned.operands, devices, strict=True))
+    ]
+    with tracing.outside_the_trace(), torch.no_grad():
+        if callee.fake is None:
+            try_out(trial, facts, planned.rule.has("random"), ends(planned, call.sources))
+        else:
+            with tracing.fakes_of([]):
+                fakes = [
+                    torch.empty(shape, dtype=dtype, device=at) for shape, dtype, at, _ in facts
+                ]
+                trial.keep_form(trial.call(callee.fake, fakes))
+    return trial.results
 
 
 def _examples(shape: Sequence[int]) -> list[int]:
     return [symbols.example(size) or 0 for size in shape]
 
 
-def _own_sizes(planned: PlannedCall, wholes: Any, shards: Sequence[torch.Tensor]) -> list[int]:
+def _own_sizes(planned: PlannedCall, results: Any, shards: Sequence[torch.Tensor]) -> list[int]:
     """Of this rank's results. Those of factors stay symbolic, and all others are fixed."""
     factors = [share.size for share in planned.shares()]
     symbols.pin_all_but([size for shard in shards for size in shard.shape], factors)
@@ -74,13 +94,15 @@ def _own_sizes(planned: PlannedCall, wholes: Any, shards: Sequence[torch.Tensor]
     def visit(value: Any, index: int, element: int) -> None:
         if isinstance(value, torch.Tensor):
             place = planned.plan.result(index, element, None, mesh.coordinate)
-            shape = list(value.shape)
+            shape = _examples(
+                planned.plan.result(index, element, value.shape, mesh.coordinate).shape
+            )
             for dim, size in enumerate(place.shape[: value.ndim]):
                 shape[dim] = size if symbols.example(size) == shape[dim] else shape[dim]
                 symbols.pinned([] if shape[dim] is size else [size])  # a `_` is part of it
             sizes.extend(_C.local_shape(shape, place.destination, mesh.shape, mesh.coordinate))
 
-    planned.prepared.map_results(wholes, visit, as_called=True)
+    planned.prepared.map_results(results, visit, as_called=True)
     return sizes
 
 
@@ -127,12 +149,12 @@ def execute(callee: LocalCallee, args: Args, kwargs: Kwargs) -> Any:
     kernel.wanted = [i for i, shard in enumerate(shards) if records and shard.requires_grad]
     kernel.labels = {i: operand.label for i, operand in enumerate(planned.operands)}
     kernel.unwatched = [i for i, operand in enumerate(planned.operands) if operand.name in exempt]
-    wholes = _whole_results(callee, planned, *constants)
-    kernel.keep_form(wholes)
-    sizes = _own_sizes(planned, wholes, shards)
     facts = [(_examples(shard.shape), shard.dtype) for shard in shards]
     key = repr((callee.token, constants, forms, autocast, kernel.wanted, facts))
-    kernels.setdefault(key, kernel)
+    if key not in kernels:
+        kernel.results = _try_kernel(callee, planned, kernel, [shard.device for shard in shards])
+    kernel = kernels.setdefault(key, kernel)
+    sizes = _own_sizes(planned, kernel.results, shards)
     seed = torch.randint(1 << 62, (1,), device="cpu") if planned.rule.has("random") else None
     if kernel.wanted:
         outputs = list(OpNode.apply(key, sizes, seed, *shards))

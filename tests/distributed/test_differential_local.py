@@ -236,7 +236,7 @@ class Check:
             apart = self.case.collective and self.case.noise is not None
             apart = apart or (self.case.mutates and not self.even)
             # Nor can unequal parts of a factor whose global size some argument tells.
-            told = {getattr(self.case.case, "sized", None)}
+            told = {getattr(self.case.case, name, None) for name in ("sized", "whole")}
             told |= {
                 f
                 for key, home in self.homes.items()

@@ -1,4 +1,4 @@
-"""Without a GPU, run this folder by itself: TRITON_INTERPRET=1 pytest tests/libraries."""
+"""`make test-libraries` runs this folder, by itself and in Triton's interpreter."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from tests.libraries import triton_on_cpu
 if triton_on_cpu.INTERPRETED:
     triton_on_cpu.install()
 elif not torch.cuda.is_available():
-    collect_ignore_glob = ["test_*.py"]
+    raise pytest.UsageError("without a GPU, these tests need TRITON_INTERPRET=1")
 
 
 @pytest.fixture(autouse=True)

@@ -409,7 +409,7 @@ def test_the_product_sends_nothing(mesh, device, shape, placement, settings, nes
 
 
 @four
-@pytest.mark.parametrize("placements", [(S0, S1), (S1, S0), (S0, S0)], ids=str)
+@pytest.mark.parametrize("placements", [(S0, S1), (S1, S0), (S0, S0), (S1, S1)], ids=str)
 def test_the_product_on_two_mesh_dims(mesh, device, placements):
     check_matmul(mesh, device, (8, 256), placements)
     check_matmul(mesh, device, (8, 256), placements, compress_statistics=True)
@@ -418,8 +418,7 @@ def test_the_product_on_two_mesh_dims(mesh, device, placements):
 @four
 def test_two_mesh_dims_that_split_the_columns(mesh, device):
     whole = floats(4, 256, device=device)
-    with pytest.raises(dr.ShardingError, match="quantize_4bit: A is split along inner dims"):
-        F.quantize_4bit(spread(whole, mesh, S1, S1))
+    assert_same(F.quantize_4bit(spread(whole, mesh, S1, S1))[0], F.quantize_4bit(whole)[0], **EXACT)
     found = F.quantize_blockwise(spread(whole, mesh, S1, S1), blocksize=64)
     expected = F.quantize_blockwise(whole, blocksize=64)
     assert_same(found[1].absmax, expected[1].absmax, **EXACT)

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from dtensor_rules._errors import ShardingError
-from dtensor_rules.contrib.bitsandbytes._quantization import require_one_stride, strided_count
+from dtensor_rules.contrib.bitsandbytes._quantization import strided_count
 from dtensor_rules.sharding import wrap
 
 _flatten = wrap(
@@ -72,7 +72,6 @@ def shard_linear4bit(linear: Any, mesh: DeviceMesh, placements: Sequence[Placeme
 
     packed = linear.weight.data.as_subclass(torch.Tensor)
     packed, absmax = _flatten(by_blocks(packed, -1), by_blocks(state.absmax))
-    require_one_stride("shard_linear4bit: the weight", packed)
     if state.nested:
         state.state2 = copy.copy(state.state2)
         state.state2.absmax = distribute_tensor(state.state2.absmax, mesh)

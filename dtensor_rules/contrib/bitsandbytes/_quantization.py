@@ -8,7 +8,6 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from dtensor_rules._compat.dtensor import StridedShard
-from dtensor_rules._errors import ShardingError
 from dtensor_rules.contrib.bitsandbytes._blocks import blocks_of, packed_dims, packed_per_block
 from dtensor_rules.contrib.bitsandbytes._library import (
     BNB,
@@ -84,16 +83,6 @@ def strided_count(tensor: torch.Tensor) -> int:
     return sum(isinstance(it, StridedShard) for it in getattr(tensor, "placements", ()))
 
 
-def require_one_stride(who: str, packed: torch.Tensor) -> None:
-    """DTensor's own `full_tensor` returns two nested _StridedShards in the wrong order."""
-    if strided_count(packed) > 1:
-        raise ShardingError(
-            f"{who} is split along inner dims by several mesh dims, and DTensor cannot gather such "
-            "a packed tensor. Join those mesh dims into one, or split dim 0 with all but one."
-        )
-
-
-# DTensor's `redistribute` is wrong or raises for some strided shards of a 2-D mesh.
 _gathered = wrap(lambda scales: scales.clone(), "scales[_] -> [_]", mutates=())
 
 
@@ -124,7 +113,7 @@ def _quantize_blockwise_of_dtensor(
     if not isinstance(A, DTensor):
         return original(A, code, absmax, out, blocksize, nested)
     codes, state = original(A, code, None, out, blocksize, False)
-    if strided_count(state.absmax) > (0 if nested else 1):
+    if nested and strided_count(state.absmax):
         state.absmax = _gathered(state.absmax)
     return codes, _finish(state, blocksize if nested else None, absmax)
 
@@ -147,7 +136,6 @@ def _quantize_4bit_of_dtensor(
     if not isinstance(A, DTensor):
         return original(A, absmax, out, blocksize, compress_statistics, *args, **kwargs)
     packed, state = original(A, None, out, blocksize, False, *args, **kwargs)
-    require_one_stride("quantize_4bit: A", packed)
     if compress_statistics:
         # Nested blocks span rows and shards. With replicas of them, products send nothing.
         state.absmax = _gathered(state.absmax)
