@@ -25,7 +25,7 @@ jobs:
         include:
           - { torch: "torch==2.11.*", python: "3.10" }
           - { torch: "torch==2.13.*", python: "3.11", install: true }
-          - { torch: "torch==2.14.*", python: "3.12", lint: true, scatter: true }
+          - { torch: "torch==2.14.*", python: "3.12", lint: true, scatter: true, libraries: true }
           - { torch: "torch", python: "3.13" } # the newest release
     env:
       # The CPU builds are a small download. The CUDA kernels are built by .ci/run.
@@ -43,6 +43,8 @@ jobs:
       - run: make test PYTHON=python TORCH="$TORCH"
       - if: matrix.lint
         run: make lint PYTHON=python TORCH="$TORCH"
+      - if: matrix.libraries
+        run: make test-libraries PYTHON=python TORCH="$TORCH"
       - if: matrix.scatter
         run: make test-torch-scatter PYTHON=python TORCH="$TORCH"
         env:

@@ -7,6 +7,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
+    PrepareModuleOutput,
     RowwiseParallel,
     SequenceParallel,
     parallelize_module,
@@ -17,12 +18,20 @@ import dtensor_rules.contrib.liger  # noqa: F401
 
 def parallelize(model: Any, mesh: DeviceMesh) -> None:
     """The model takes `input_ids` and `labels` that are the same along "tp"."""
-    tp, sequence = mesh["tp"], {"output_layouts": Shard(1), "use_local_output": False}
+    tp, sequence = mesh["tp"], dict[str, Any](output_layouts=Shard(1), use_local_output=False)
     cols, rows, norm = ColwiseParallel(), RowwiseParallel(**sequence), SequenceParallel()
     heads = SequenceParallel(sequence_dim=2, use_local_output=True)
     styles = {"*norm": norm, "*.[qkvgu]*_proj": cols, "*.[od]*_proj": rows, "*.[qk]_norm": heads}
-    embed = RowwiseParallel(input_layouts=Replicate(), **sequence)
-    parallelize_module(model.model, tp, {"embed_tokens": embed, "norm": norm})
+    # One gather after each norm serves all the projections that follow it.
+    gather = PrepareModuleOutput(
+        output_layouts=Shard(1), desired_output_layouts=Replicate(), use_local_output=False
+    )
+    parallelize_module(
+        model.model,
+        tp,
+        {"embed_tokens": RowwiseParallel(input_layouts=Replicate(), **sequence), "norm": norm},
+    )
     for layer in model.model.layers:
-        fully_shard(parallelize_module(layer, tp, styles), mesh=mesh["dp"])
+        parallelize_module(parallelize_module(layer, tp, styles), tp, {"*norm": gather})
+        fully_shard(layer, mesh=mesh["dp"])
     fully_shard(parallelize_module(model, tp, {"lm_head": cols}), mesh=mesh["dp"])

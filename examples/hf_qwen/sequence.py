@@ -3,6 +3,7 @@
 Only three functions of the model look across positions, and each gets a rule.
 """
 
+import functools
 from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
@@ -30,14 +31,12 @@ def parallelize(model: Any, mesh: DeviceMesh) -> None:
     Every gradient is that of the sum of the ranks' losses. The three functions are replaced for
     all models of this process.
     """
-
-    def split(function: Any, rule: str) -> Any:
-        return dr.local(dr.wrap(function, rule), mesh, {0: "s"}, sum_gradients=[])
-
-    conv = CONV.format(model.config.linear_conv_kernel_dim - 1)
-    qwen.causal_conv1d_fn = split(qwen.causal_conv1d_fn, conv)
-    qwen.torch_chunk_gated_delta_rule = split(qwen.torch_chunk_gated_delta_rule, DELTA)
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = split(ALL_ATTENTION_FUNCTIONS["sdpa"], ATTENTION)
+    split = functools.partial(dr.local, mesh=mesh, splits={0: "s"}, sum_gradients=[])
+    qwen.causal_conv1d_fn = split(
+        dr.wrap(qwen.causal_conv1d_fn, CONV.format(model.config.linear_conv_kernel_dim - 1))
+    )
+    qwen.torch_chunk_gated_delta_rule = split(dr.wrap(qwen.torch_chunk_gated_delta_rule, DELTA))
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = split(dr.wrap(ALL_ATTENTION_FUNCTIONS["sdpa"], ATTENTION))
     model.config.use_cache = False
     fully_shard(model, mesh=mesh).set_gradient_divide_factor(1)
     model.set_force_sum_reduction_for_comms(True)

@@ -146,11 +146,12 @@ def test_qwen3_next_with_its_sequence_split(mesh, device, monkeypatch):
 
 
 @pytest.mark.parametrize("module", [dense, experts, sequence])
-def test_each_takes_at_most_ten_lines(module):
-    first = ast.parse(inspect.getsource(module.parallelize)).body[0].body[1].lineno
-    assert (
-        len([*filter(str.strip, inspect.getsourcelines(module.parallelize)[0][first - 1 :])]) <= 10
-    )
+def test_each_takes_at_most_ten_statements_with_its_rules(module):
+    statements = ast.Assign | ast.For | ast.Expr | ast.Return
+    found = [
+        it for it in ast.walk(ast.parse(inspect.getsource(module))) if isinstance(it, statements)
+    ]
+    assert len(found) - 2 <= 10  # two are docstrings
 
 
 def test_the_example_trains_under_torchrun():

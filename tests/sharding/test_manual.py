@@ -14,6 +14,7 @@ from torch.distributed.tensor import Shard
 
 import dtensor_rules as dr
 from dtensor_rules.cli import main
+from tests.distributed import parts
 from tests.distributed.support import assert_same, collectives, randn, spread
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -81,13 +82,29 @@ def test_the_wrong_rules_of_the_page_fail_and_the_right_ones_pass(tmp_path):
     dr.verify(defined["sharded_scan"], [randn(2, 10, 3, seed=i) for i in range(3)])
 
 
+def test_the_class_and_the_module_of_their_page_pass_its_commands(tmp_path, monkeypatch):
+    page = "docs/classes-and-modules.md"
+    (tmp_path / "my_model.py").write_text("\n".join(blocks(page, "python")))
+    monkeypatch.syspath_prepend(tmp_path)
+    for command in blocks(page, "sh")[0].splitlines():
+        assert main(shlex.split(command)[1:]) == 0
+
+
+@pytest.mark.distributed(mesh_shape=(2,), mesh_dim_names=("cp",))
+def test_the_convolution_on_plain_shards_matches_one_process(mesh, tmp_path):
+    defined = run_page("docs/local.md", tmp_path)
+    sharded, arguments = defined["context_parallel_conv"](mesh), [(randn(1, 2, 9), 2), randn(2, 3)]
+    parts.compare(sharded, defined["causal_conv"], mesh, (3, 6), arguments, [2])
+
+
 def test_the_clause_on_the_page_is_the_real_one():
     source = (ROOT / "csrc/clauses/size.cpp").read_text()
     assert blocks("docs/adding-a-clause.md", "cpp")[0] in source.replace("}  // namespace\n\n", "")
 
 
-def test_the_tutorial(tmp_path):
-    for source in blocks("docs/tutorial.md", "(?:cpp|python)"):
+@pytest.mark.parametrize("page", ["docs/tutorial.md", "docs/tutorial-python.md"])
+def test_the_tutorial(tmp_path, page):
+    for source in blocks(page, "(?:cpp|python)"):
         (tmp_path / source.split()[1]).write_text(source)
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
@@ -95,9 +112,9 @@ def test_the_tutorial(tmp_path):
         "TORCH_EXTENSIONS_DIR": str(tmp_path / "build"),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    for command in blocks("docs/tutorial.md", "sh"):
+    for command in blocks(page, "sh"):
         done = subprocess.run(
             shlex.split(command), cwd=tmp_path, env=environment, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stdout + done.stderr
-    assert blocks("docs/tutorial.md", "text")[0] in done.stdout
+    assert blocks(page, "text")[0] in done.stdout
