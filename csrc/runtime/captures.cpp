@@ -61,7 +61,8 @@ void for_each_leaf(c10::ArrayRef<at::Tensor> tensors, const Node* entry, const V
   throw ContractError(
       concat("uses a tensor of shape ", to_shape(leaf.sym_sizes()),
              " that needs a gradient and is not an argument, so each rank would "
-             "get only its own part of that gradient. Pass the tensor as an argument."));
+             "get only its own part of that gradient. Pass the tensor as an argument. For a "
+             "module, checkpoint around it and not inside its forward."));
 }
 
 // The gradients that some leaves had when a node's backward began.

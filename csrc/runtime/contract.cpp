@@ -111,6 +111,12 @@ void Frame::check_kernel(const Arguments& arguments) {
   if (captures) {
     captures->refuse_generators(arguments.generators());
     unseen_leaves_ = captures->leaves();
+    // A module that recomputes in backward finds its own parameters there, in place of the shards.
+    for (const Sharded& operand : operands_) {
+      if (!operand.distribution && operand.tensor.requires_grad() && operand.tensor.is_leaf()) {
+        unseen_leaves_.push_back(operand.tensor);
+      }
+    }
   }
   executable_->schedule.note_pass(flags_, audited_);
 }

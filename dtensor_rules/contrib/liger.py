@@ -40,17 +40,17 @@ def _rope_rule(q: Any, k: Any, cos: Any, unsqueeze_dim: int) -> str:
     dims = ["s"] if cos.ndim == 2 else ["b", "s"]
     if cos.ndim == 4:
         dims.insert(unsqueeze_dim % 4 if cos.shape[unsqueeze_dim] == 1 else 1, "_")
-    whole = []
+    whole = ""
     if cos.shape[dims.index("s")] != q.shape[2]:  # a longer table is read from its start
         dims[dims.index("s")] = "_"
-        whole.append("s")
+        whole = "; whole s"
     grouped = k.shape[1] > 0 and q.shape[1] % k.shape[1] == 0
     heads, key_heads = ("(h g)", "h") if grouped else ("h", "_")
     table = f"[{' '.join(dims)} _]"
     return (
         f"q[b {heads} s _], k[b {key_heads} s _], cos{table}, sin{table} -> "
         f"[b {heads} s _], same[b {key_heads} s _]; scratch q, k; plain cos, sin, position_ids"
-        + "".join(f"; whole {factor}" for factor in whole)
+        + whole
     )
 
 
@@ -112,10 +112,13 @@ def _loss_rule(operands: str, clauses: str, reduction: str, return_token_accurac
     return f"{operands} -> [], [], [], [t]; collective t; {clauses}"
 
 
-def _register_loss(name: str, parameters: str, class_weights: str, *rule: str) -> None:
+def _register_loss(
+    name: str, parameters: str, class_weights: str, operands: str, clauses: str
+) -> None:
     function = _function(name, parameters)
     collective = functools.partial(_split_loss, function, parameters.split(), class_weights)
-    register(function, functools.partial(_loss_rule, *rule), collective=collective, mutates=())
+    rule = functools.partial(_loss_rule, operands, clauses)
+    register(function, rule, collective=collective, mutates=())
 
 
 _LOSS = "ignore_index lse_square_scale label_smoothing reduction softcap return_z_loss"

@@ -36,6 +36,8 @@ def _require_factors(callee: LocalCallee) -> None:
 class Local(Wrapped):
     """What `local` returns."""
 
+    subject: Any  # what it was given
+
     def __init__(
         self,
         subject: Any,

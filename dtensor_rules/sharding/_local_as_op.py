@@ -136,7 +136,7 @@ def execute(callee: LocalCallee, args: Args, kwargs: Kwargs) -> Any:
     ]
     shards = [t.to_local() if isinstance(t, DTensor) else t for t in given]
     blank = _operands.replace(planned.positions, [None] * len(given), args, kwargs)
-    constants = symbols.pinned(blank)
+    constants: tuple[Args, Kwargs] = symbols.pinned(blank)
     device = shards[0].device.type
     enabled, records = torch.is_autocast_enabled(device), torch.is_grad_enabled()
     autocast = (device, torch.get_autocast_dtype(device)) if enabled else None

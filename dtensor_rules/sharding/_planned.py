@@ -78,7 +78,7 @@ class PlannedCall:
             args,
             kwargs,
             *others,
-            local=splits and splits.for_engine(),
+            local=None if splits is None else splits.for_engine(),
             unstated={
                 i: sum(1 << dim for dim in range(len(first)) if dim not in submesh.mesh_dims)
                 for i, submesh in submeshes.items()

@@ -108,7 +108,8 @@ def read_splits(
 def _lines(mesh: _C.LocalMesh) -> list[list[int]]:
     """For each mesh dim, the ranks along it that this rank is among."""
     with tracing.outside_the_trace():
-        grid, at = mesh.device_mesh.mesh, mesh.coordinate
+        grid: Any = mesh.device_mesh.mesh
+        at = mesh.coordinate
         return [grid[(*at[:i], slice(None), *at[i + 1 :])].tolist() for i in range(len(at))]
 
 

@@ -196,6 +196,17 @@ def test_an_inner_fsdp_unit_and_an_assigned_buffer_are_refused(mesh):
     assert tracker.top == 1
 
 
+def test_a_reentrant_checkpoint_inside_forward_cannot_bypass_the_rule(mesh):
+    class Recomputing(nn.Linear):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=True)
+
+    module = dr.wrap(Recomputing(4, 4).to(mesh.device_type, torch.float64), "x[m _] -> [m _]")
+    result = module(spread(randn(4, 4), mesh, Shard(0), grad=True))
+    with pytest.raises(dr.ShardingError, match="checkpoint around it"):
+        result.to_local().sum().backward()
+
+
 def test_buffers_are_written_back_and_ints_rewritten(mesh):
     norm = nn.BatchNorm1d(6, dtype=torch.float64, device=mesh.device_type)
     norm.num_batches_tracked = None
