@@ -20,6 +20,31 @@ constexpr size_t kMaxKeyWords = size_t{1} << 18U;
 
 bool observed = false;  // every call is announced to Python
 
+// A call whose kernel this thread is in.
+class Running {
+ public:
+  explicit Running(py::handle planned) : planned_(planned), outer_(innermost) { innermost = this; }
+  Running(const Running&) = delete;
+  Running(Running&&) = delete;
+  Running& operator=(const Running&) = delete;
+  Running& operator=(Running&&) = delete;
+  ~Running() { innermost = outer_; }
+
+  static bool any() { return innermost != nullptr; }
+  static py::list all() {
+    py::list calls;
+    for (const Running* call = innermost; call != nullptr; call = call->outer_) {
+      calls.append(call->planned_);
+    }
+    return calls;
+  }
+
+ private:
+  static inline thread_local const Running* innermost = nullptr;
+  py::handle planned_;
+  const Running* outer_;
+};
+
 // The programs of one op or function, which is their `owner` in Python. This keeps neither the
 // owner nor the kernel, so it is in no cycle that Python cannot collect.
 class Calls {
@@ -36,6 +61,9 @@ class Calls {
   py::object call(py::handle owner, py::handle kernel, PyObject* args, PyObject* kwargs) {
     if (kwargs == Py_None || (kwargs != nullptr && PyDict_GET_SIZE(kwargs) == 0)) {
       kwargs = nullptr;
+    }
+    if (takes_parts_ && Running::any()) {
+      owner.attr("refuse_nesting")(Running::all());
     }
     Reading reading = read(owner, args, kwargs);
     if (!reading.distributed && !reading.unusual && !takes_parts_) {
@@ -144,6 +172,7 @@ class Calls {
       Invocation invocation(known.prepared, std::move(reading));
       py::object results = py::none();
       while (const CallKernel* step = invocation.run_to_kernel(results)) {
+        const Running running(known.planned);
         results = invocation.call(
             step->collective_dims == 0
                 ? kernel
@@ -307,6 +336,7 @@ void bind_invocation(py::module_& m) {
 void bind_calls(py::module_& m) {
   bind_invocation(m);
   m.def("set_observed", [](bool value) { observed = value; });
+  m.def("running_calls", &Running::all);
   m.def("hides_dtensor", [](py::handle value) { return hides_tensor(value.ptr(), /*any=*/false); });
   py::class_<Snapshot>(m, "Snapshot")
       .def(py::init<const at::Tensor&>())

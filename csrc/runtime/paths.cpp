@@ -5,6 +5,7 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros_like.h>
+#include <c10/util/strides.h>
 
 #include <algorithm>
 #include <numeric>
@@ -207,6 +208,10 @@ struct BoundPath::Run {
     }
     value = step.moves.back().communicates() ? value.contiguous()
                                              : value.clone(at::MemoryFormat::Contiguous);
+    // A contiguous tensor may have any stride on a dim of size 1, but kernels read those too.
+    if (is_ordinary(value) && !host->is_traced(value) && std::ranges::count(value.sizes(), 1) > 0) {
+      value = value.as_strided(value.sizes(), c10::contiguous_strides(value.sizes()));
+    }
   }
 
   void operator()(const Scale& step) {

@@ -104,11 +104,10 @@ def _split_loss(
     return finished(totals[0], loss), finished(totals[1].detach(), z_loss), accuracy, predicted
 
 
-def _loss_rule(operands: str, clauses: str, reduction: str, return_token_accuracy: bool) -> str:
+def _loss_rule(operands: str, clauses: str, reduction: str) -> str:
+    """A sum is finished too, as `item()` of a Partial loss would give one rank's term."""
     if reduction == "none":
         return f"{operands} -> [t], [t], [t], [t]; {clauses}"
-    if reduction == "sum" and not return_token_accuracy:
-        return f"{operands} -> sum[], sum[], sum[], [t]; {clauses}"
     return f"{operands} -> [], [], [], [t]; collective t; {clauses}"
 
 

@@ -10,6 +10,7 @@ from dtensor_rules._compat import tracing
 from dtensor_rules._compat.tracing import hidden_from_dynamo
 from dtensor_rules.sharding import _operands, _outside, _transforms
 from dtensor_rules.sharding._callee import Callee, Collective
+from dtensor_rules.sharding._module_kernel import in_place_of
 from dtensor_rules.sharding._operands import Args, KernelFacts, Kwargs
 from dtensor_rules.sharding._planned import PlannedCall
 from dtensor_rules.sharding._rule import RuleLike
@@ -37,8 +38,8 @@ class FunctionCallee(Callee):
         facts = KernelFacts(
             signature.mutated.union(mutates or ()), declares, held=frozenset(signature.held_names)
         )
-        super().__init__(function, signature, facts, rule, collective)
-        self.fake = fake
+        super().__init__(function, signature, facts, rule, in_place_of(function, collective))
+        self.fake = in_place_of(function, fake)
         self.token = f"{self.name}#{next(_numbers)}"
         by_token[self.token] = self
 

@@ -58,6 +58,9 @@ class Local(Wrapped):
         if not even:
             self._call = callee.call_measured
 
+    def with_rule_of(self, wrapped: Wrapped) -> Wrapped:
+        return Local(wrapped, *self._settings)
+
     def __repr__(self) -> str:
         return f"local({self.subject!r}, {self._settings[1]!r})"
 

@@ -43,6 +43,16 @@ def _on_shards(
     return callee.call_measured(tuple(own_args), own_kwargs)
 
 
+def _trial_shape(planned: PlannedCall, operand: int) -> list[int]:
+    """As on an idle rank, the kernel gets one row in place of none."""
+    shape = _examples(planned.plan.kernel_shape(operand, planned.mesh.coordinate))
+    return [max(size, 1) for size in shape] if _is_idle(planned) else shape
+
+
+def _is_idle(planned: PlannedCall) -> bool:
+    return 0 in _examples([share.size for share in planned.shares()])
+
+
 def _try_kernel(callee: LocalCallee, planned: PlannedCall, call: Kernel, devices: Any) -> Any:
     """What the kernel alone returns for this rank's shards, on the meta device."""
     args, kwargs = list(call.args), dict(call.kwargs)
@@ -65,7 +75,7 @@ def _try_kernel(callee: LocalCallee, planned: PlannedCall, call: Kernel, devices
         False,
     )
     facts = [
-        (_examples(planned.plan.kernel_shape(i, planned.mesh.coordinate)), it.dtype, device, False)
+        (_trial_shape(planned, i), it.dtype, device, False)
         for i, (it, device) in enumerate(zip(planned.operands, devices, strict=True))
     ]
     with tracing.outside_the_trace(), torch.no_grad():
@@ -94,9 +104,11 @@ def _own_sizes(planned: PlannedCall, results: Any, shards: Sequence[torch.Tensor
     def visit(value: Any, index: int, element: int) -> None:
         if isinstance(value, torch.Tensor):
             place = planned.plan.result(index, element, None, mesh.coordinate)
-            shape = _examples(
-                planned.plan.result(index, element, value.shape, mesh.coordinate).shape
-            )
+            own = list(value.shape)
+            if _is_idle(planned):
+                for dim, size in enumerate(_examples(place.shape[: value.ndim])):
+                    own[dim] = own[dim] if size else 0
+            shape = _examples(planned.plan.result(index, element, own, mesh.coordinate).shape)
             for dim, size in enumerate(place.shape[: value.ndim]):
                 shape[dim] = size if symbols.example(size) == shape[dim] else shape[dim]
                 symbols.pinned([] if shape[dim] is size else [size])  # a `_` is part of it

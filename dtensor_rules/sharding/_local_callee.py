@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from dtensor_rules import _C
 from dtensor_rules._compat import autograd
 from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules._compat.tracing import hidden_from_dynamo
@@ -18,7 +20,7 @@ from dtensor_rules.sharding._explanation import Explanation
 from dtensor_rules.sharding._function import FunctionCallee
 from dtensor_rules.sharding._operands import Args, Kwargs
 from dtensor_rules.sharding._planned import PlannedCall
-from dtensor_rules.sharding._splits import Shapes, Splits
+from dtensor_rules.sharding._splits import Shapes, Splits, shared_dim
 
 _MAX_SHAPES = 256
 
@@ -53,9 +55,25 @@ class LocalCallee(FunctionCallee):
         """The callee for the ranks' shapes in this call. Every rank must ask."""
         if self.splits.even:
             return self
-        tensors = [tensor for *_, tensor in _operands.find(args, kwargs, torch.Tensor)]
-        shapes = self.splits.gather_shapes(tensors)
+        self.refuse_nesting(_C.running_calls())
+        found = list(_operands.find(args, kwargs, torch.Tensor))
+        shapes = self.splits.gather_shapes(
+            self.name,
+            [tensor for *_, tensor in found],
+            lambda index: self.signature.name_of(found[index][0][0]),
+        )
         return self._siblings(shapes) if shapes else self
+
+    def refuse_nesting(self, running: Iterable[PlannedCall]) -> None:
+        """Within another rule's kernel, what looks like a part may be a gathered whole."""
+        for outer in running:
+            dims = outer.splits.mesh_dims if outer.splits else range(len(outer.mesh.shape))
+            if name := shared_dim(self.splits, outer.mesh, dims):
+                raise ShardingError(
+                    f"{self.name}: local splits over mesh dim {name}, but is called inside "
+                    f"{outer.name}, whose rule shares out the work of those ranks already. "
+                    "Keep only the inner or the outer one."
+                )
 
     @hidden_from_dynamo
     def call_measured(self, args: Args, kwargs: Kwargs) -> Any:

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from dtensor_rules._compat import modules
+from dtensor_rules._compat.simulation import unsaved_buffers
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.sharding import _signature
 from dtensor_rules.sharding._signature import Parameter, Signature
@@ -93,6 +95,16 @@ class ModuleKernel:
                 )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call_holding(self.call_forward, args, kwargs)
+
+    def _is_cache(self, name: str, own: torch.Tensor, given: torch.Tensor) -> bool:
+        """A buffer that is not saved, and that `forward` got whole."""
+        path, _, key = name.removeprefix("self.").rpartition(".")
+        unsaved = key in unsaved_buffers(self.module.get_submodule(path))
+        return unsaved and not isinstance(own, DTensor) and own.shape == given.shape
+
+    def call_holding(self, call: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+        """Takes what the module is to hold out of `kwargs`."""
         self._refuse_inner_units()
         slots = self._slots()
         own = {name: table[key] for name, (table, key) in slots.items()}
@@ -105,11 +117,15 @@ class ModuleKernel:
                 setattr(self.module, name, value)
         for name, (table, key) in slots.items():
             table[key] = given[name]
+        replaced = []
         try:
-            results = self.call_forward(args, kwargs)
-            replaced = [
-                name for name, (table, key) in slots.items() if table[key] is not given[name]
-            ]
+            results = call(args, kwargs)
+            for name, (table, key) in slots.items():
+                if table[key] is not given[name]:
+                    if self._is_cache(name, own[name], given[name]):
+                        own[name] = table[key]
+                    else:
+                        replaced.append(name)
         finally:
             for name, (table, key) in slots.items():
                 table[key] = own[name]
@@ -121,3 +137,34 @@ class ModuleKernel:
                 f"values. Write to it in place, and say so: wrap(..., mutates=[{replaced[0]!r}])."
             )
         return results
+
+
+class _InPlaceOfForward:
+    """The module holds what `forward` would see. The function gets what it has parameters for."""
+
+    def __init__(self, kernel: ModuleKernel, function: Callable[..., Any]) -> None:
+        self._kernel = kernel
+        self.__wrapped__: Callable[..., Any] = (
+            function.__wrapped__ if isinstance(function, _InPlaceOfForward) else function
+        )
+        declared = _signature.of_function(self.__wrapped__)
+        self._wanted = [
+            name
+            for name in kernel.signature.held_names
+            if declared.more_keywords or name in declared.parameters
+        ]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        wanted = {name: kwargs[name] for name in self._wanted if name in kwargs}
+
+        def call(args: Any, kwargs: Any) -> Any:
+            return self.__wrapped__(*args, **kwargs, **wanted)
+
+        return self._kernel.call_holding(call, args, kwargs)
+
+
+def in_place_of(kernel: Any, function: Any) -> Any:
+    """`function`, a collective function or a fake, made to take the arguments of `kernel`."""
+    if isinstance(kernel, ModuleKernel) and callable(function):
+        return _InPlaceOfForward(kernel, function)
+    return function

@@ -25,7 +25,7 @@ from dtensor_rules.sharding._operands import (
 )
 from dtensor_rules.sharding._shard import Share
 from dtensor_rules.sharding._signature import Signature
-from dtensor_rules.sharding._splits import Splits, submesh_of
+from dtensor_rules.sharding._splits import Splits, message_words, submesh_of
 
 
 class _Given(NamedTuple):
@@ -262,8 +262,9 @@ class PlannedCall:
 
     def explain(self) -> Explanation:
         meshes = [(mesh.shape, mesh.names) for mesh in self.meshes]
-        first, sent = [], 8 * sum(len(it.shape) for it in self.operands if it.plain)
-        if self.splits is not None and not self.splits.even and sent:
+        first = []
+        if self.splits is not None and not self.splits.even:
+            sent = 8 * message_words([it.shape if it.plain else () for it in self.operands])
             for dim in reversed(self.splits.mesh_dims):
                 ranks, why = self.mesh.shape[dim], "parts may have any lengths, unless even=True"
                 name = self.mesh.names[dim]

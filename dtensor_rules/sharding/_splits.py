@@ -1,6 +1,8 @@
 """What `local` is told of a mesh, and what it finds out about the ranks' parts."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +20,7 @@ from dtensor_rules.sharding._layouts import local_mesh
 Shapes = tuple[tuple[tuple[int, ...], ...], ...]
 
 _MAX_DIM = 64
+_WORDS = 32
 
 
 @dataclass(frozen=True)
@@ -37,23 +40,56 @@ class Splits:
     def for_engine(self) -> _C.Local:
         return _C.Local(self.mesh.names, self.targets, self.summed, self.shapes)
 
-    def gather_shapes(self, tensors: Sequence[torch.Tensor]) -> Shapes:
-        """One all-gather along each mesh dim that splits. On a GPU the host waits for it."""
-        plain = [() if isinstance(t, DTensor) else t.shape for t in tensors]
-        own = [size for shape in plain for size in shape]
-        if not own or not self.mesh_dims:
+    def gather_shapes(
+        self, name: str, tensors: Sequence[torch.Tensor], label: Callable[[int], str]
+    ) -> Shapes:
+        """One all-gather along each mesh dim that splits. On a GPU the host waits for it.
+
+        `name` and `label`, which names a tensor by its index, are for errors.
+        """
+        if not self.mesh_dims:
             return ()
+        plain = [() if isinstance(t, DTensor) else t.shape for t in tensors]
+        records = torch.is_grad_enabled()
+        kinds = [_kind(t.dtype, t.ndim, records and t.requires_grad) for t in tensors]
+        own = [*kinds, 0, *(size for shape in plain for size in shape)]
+        own += [0] * (message_words(plain) - len(own))
         rows = torch.tensor([own], dtype=torch.int64, device=self.mesh.device_mesh.device_type)
         for mesh_dim in reversed(self.mesh_dims):
             rows = _C.Peers(self.mesh).all_gather(rows, mesh_dim).flatten(0, 1)
         ranks = rows.tolist()
-        if all(sizes == own for sizes in ranks):
+        if all(words == own for words in ranks):
             return ()
-        rests = list(map(iter, ranks))
+        for index, found in zip(range(len(kinds) + 1), zip(*ranks, strict=True), strict=False):
+            if len(set(found)) > 1:
+                raise _unlike(name, label(index) if index < len(kinds) else "an argument", found)
+        rests = [iter(words[len(kinds) + 1 :]) for words in ranks]
         return tuple(
             tuple(tuple(next(rest) for _ in shape) for rest in rests) if shape else ()
             for shape in plain
         )
+
+
+def message_words(shapes: Sequence[Sequence[int]]) -> int:
+    """It is rounded up, so that ranks which pass different tensors can still tell each other."""
+    return -(-(1 + sum(1 + len(shape) for shape in shapes)) // _WORDS) * _WORDS
+
+
+@functools.cache
+def _kind(dtype: torch.dtype, ndim: int, needs_gradient: bool) -> int:
+    return zlib.crc32(f"{dtype} {ndim}".encode()) << 2 | 2 | needs_gradient
+
+
+def _unlike(name: str, label: str, kinds: Sequence[int]) -> ShardingError:
+    if len({kind >> 1 for kind in kinds}) == 1:
+        return ShardingError(
+            f"{name}: {label} needs a gradient on some ranks only, so the others would be missing "
+            "from its backward. Give it the same requires_grad on all, also where it is empty."
+        )
+    return ShardingError(
+        f"{name}: {label} has another dtype or number of dims on some rank, or is no tensor "
+        "there. Pass the same tensors on all ranks, and an empty one for an empty part."
+    )
 
 
 def _mesh_dim(name: str, what: str, key: Any, mesh: _C.LocalMesh) -> int:
@@ -105,6 +141,7 @@ def read_splits(
     return Splits(mesh, tuple(targets), None if keys is None else sum(bits), bool(even))
 
 
+@functools.lru_cache(64)
 def _lines(mesh: _C.LocalMesh) -> list[list[int]]:
     """For each mesh dim, the ranks along it that this rank is among."""
     with tracing.outside_the_trace():
@@ -123,3 +160,12 @@ def submesh_of(part: _C.LocalMesh, whole: _C.LocalMesh) -> _C.Submesh | None:
         del free[found]
         mesh_dims.append(found)
     return _C.Submesh(part, mesh_dims)
+
+
+def shared_dim(splits: Splits, other: _C.LocalMesh, other_dims: Iterable[int]) -> str | None:
+    """A mesh dim that splits, and has several of the ranks along one of `other_dims`."""
+    for line in (set(_lines(other)[i]) for i in other_dims):
+        for mesh_dim in splits.mesh_dims:
+            if len(line.intersection(_lines(splits.mesh)[mesh_dim])) > 1:
+                return splits.mesh.names[mesh_dim]
+    return None

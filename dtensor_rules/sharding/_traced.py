@@ -71,9 +71,11 @@ def _marker(*numbers: int) -> torch.Tensor:
 
 @dynamo.graph_node
 def _choose_entry(token: str, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    if isinstance(callee := by_token[token], LocalCallee):
+        callee.refuse_nesting([planned for planned, _ in _running.values()])
     if _measures(token):
         return _marker(_AS_OP if dynamo.forbids_graph_breaks() else _EAGER)
-    planned, fake = _plan(token, args, kwargs), by_token[token].fake
+    planned, fake = _plan(token, args, kwargs), callee.fake
     program = planned.program
     if not planned.mesh.inside or (program.runs_collective and not program.reseeds):
         return _marker(_EAGER if dynamo.has_failed(token) else _ONE_NODE)

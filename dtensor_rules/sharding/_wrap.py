@@ -56,7 +56,10 @@ def wrap(
     dict.
     """
     wrapped = Wrapped(fn, rule, collective, mutates, fake)
-    return _module.install(fn, wrapped) if isinstance(fn, torch.nn.Module) else wrapped
+    if not isinstance(fn, torch.nn.Module):
+        return wrapped
+    earlier = _module.wrapped_of(fn)
+    return _module.install(fn, wrapped if earlier is None else earlier.with_rule_of(wrapped))
 
 
 def callee_of_wrapped(value: object) -> FunctionCallee | None:

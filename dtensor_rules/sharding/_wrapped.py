@@ -100,6 +100,10 @@ class Wrapped:
             return _typed.call(self.callee, self._call, args, kwargs)
         return self._call(args, kwargs)
 
+    def with_rule_of(self, wrapped: "Wrapped") -> "Wrapped":
+        """What takes the place of this when its module is wrapped again."""
+        return wrapped
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self

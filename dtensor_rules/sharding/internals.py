@@ -14,7 +14,7 @@ from dtensor_rules.sharding._layouts import (
     spec_for,
 )
 from dtensor_rules.sharding._local import Local
-from dtensor_rules.sharding._module_kernel import ModuleKernel
+from dtensor_rules.sharding._module_kernel import ModuleKernel, in_place_of
 from dtensor_rules.sharding._observers import observe, strict
 from dtensor_rules.sharding._op import OpCallee, require_random_clause
 from dtensor_rules.sharding._operands import (
@@ -67,6 +67,7 @@ __all__ = [
     "callee_of_wrapped",
     "class_of",
     "find",
+    "in_place_of",
     "kernel_and_signature",
     "layout_of",
     "local_mesh",

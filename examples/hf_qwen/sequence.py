@@ -28,8 +28,8 @@ ATTENTION = """
 def parallelize(model: Any, mesh: DeviceMesh) -> None:
     """The model takes a part of `input_ids`, with its global `position_ids`, and no mask.
 
-    Every gradient is that of the sum of the ranks' losses. The three functions are replaced for
-    all models of this process.
+    A row is one document. Every gradient is that of the sum of the ranks' losses. The three
+    functions are replaced for all models of this process, so call this once.
     """
     split = functools.partial(dr.local, mesh=mesh, splits={0: "s"}, sum_gradients=[])
     qwen.causal_conv1d_fn = split(
@@ -37,6 +37,6 @@ def parallelize(model: Any, mesh: DeviceMesh) -> None:
     )
     qwen.torch_chunk_gated_delta_rule = split(dr.wrap(qwen.torch_chunk_gated_delta_rule, DELTA))
     ALL_ATTENTION_FUNCTIONS["sdpa"] = split(dr.wrap(ALL_ATTENTION_FUNCTIONS["sdpa"], ATTENTION))
-    model.config.use_cache = False
+    model.config.update({"use_cache": False, "_attn_implementation": "sdpa"})
     fully_shard(model, mesh=mesh).set_gradient_divide_factor(1)
     model.set_force_sum_reduction_for_comms(True)

@@ -56,7 +56,7 @@ def test_verify_checks_their_rules(theirs):
     with pytest.raises(dr.RuleViolation):
         dr.verify(theirs.Scan, (x,), rule="x[m n] -> [m n]")
     weight = theirs.mlp[0].weight
-    assert "f" in str(dr.verify(theirs.mlp, (x,)))
+    assert dr.verify(theirs.mlp, (x.detach(),)).gradients == ["input", "0.weight", "2.weight"]
     with pytest.raises(dr.RuleViolation):
         dr.verify(theirs.mlp, (x,), rule="input[m k], 0.weight[_ k] -> sum[m _]")
     assert theirs.mlp[0].weight is weight and weight.grad is None

@@ -60,10 +60,17 @@ class Observer(torch.nn.Module):
 )
 def test_a_buffer_that_ranks_update_from_their_shards(update):
     module = Observer(update)
-    for function in (module, lambda x: module(x)):
-        rejects(function, (randn(4),), "x[m] -> [m]", r"own (self|module)\.amax is.*\n.*drift")
-    assert dr.infer(module, (randn(4),), quiet=True) == dr.Rule("x[_] -> [_]")
+    rejects(lambda x: module(x), (randn(4),), "x[m] -> [m]", r"own module\.amax is.*\n.*drift")
+    assert dr.infer(lambda x: module(x), (randn(4),), quiet=True) == dr.Rule("x[_] -> [_]")
+    with pytest.raises((dr.RuleViolation, dr.ShardingError), match=r"mutates=\['amax'\]"):
+        dr.verify(module, (randn(4),), rule="x[m] -> [m]")
     assert module.amax == 0
+
+
+def test_an_unsaved_buffer_that_ranks_replace_from_their_shards():
+    module = Observer(lambda self, amax: setattr(self, "amax", amax))
+    module.register_buffer("amax", module.amax, persistent=False)
+    rejects(module, (randn(4),), "x[m] -> [m]", r"own self\.amax is.*\n.*drift")
 
 
 def test_a_captured_tensor_that_ranks_update():
@@ -97,7 +104,10 @@ def test_a_counter_and_a_cache_pass():
         shard.all_reduce(x.detach().sum(), "m")
         return result
 
-    assert dr.verify(module, (randn(4),), rule=rule, collective=waiting).gradients == ["x"]
+    report = dr.verify(lambda x: module(x), (randn(4),), rule=rule, collective=waiting)
+    assert report.gradients == ["x"]
+    report = dr.verify(module, (randn(4),), rule=f"{rule}; scratch calls", collective=waiting)
+    assert report.gradients == ["x"]
 
 
 def _experts(fault):

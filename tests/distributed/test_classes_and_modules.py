@@ -173,6 +173,48 @@ def test_a_module_under_local_and_fsdp(mesh, order):
     assert_same_gradients(module, reference, 2)
 
 
+def test_a_new_rule_leaves_a_module_local(mesh, device):
+    reference = nn.Linear(3, 2).to(device, torch.float64)
+    module, x = dr.wrap(copy.deepcopy(reference), "input[m _] -> [m _]"), randn(5, 3).to(device)
+    dr.wrap(dr.local(module, mesh, {0: 0}, sum_gradients=[0]), "input[t _] -> [t _]")
+    module(parts.part(x, 0, (1, 4), mesh)).square().sum().backward()
+    reference(x).square().sum().backward()
+    torch.testing.assert_close(module.weight.grad, reference.weight.grad)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_collective_function_finds_the_shards_in_the_module_or_takes_them(mesh, device, form):
+    reference = nn.Linear(4, 3, bias=False).to(device, torch.float64)
+    module, x = copy.deepcopy(reference), randn(5, 4).to(device)
+    module.weight = nn.Parameter(spread(reference.weight.detach(), mesh, Shard(1)))
+    for collective in (
+        lambda shard, input: shard.all_reduce(input @ module.weight.T, "k"),
+        lambda shard, input, weight: shard.all_reduce(input @ weight.T, "k"),
+    ):
+        dr.wrap(module, "input[_ k], weight[_ k] -> [_ _]; collective k", collective=collective)
+        result = in_form(lambda x: module(x), form)(spread(x, mesh, Shard(1)))
+        found = torch.autograd.grad(result.to_local().square().sum(), module.weight)
+        due = torch.autograd.grad(reference(x).square().sum(), reference.weight)
+        assert_same((result, found), (reference(x), due))
+
+
+def test_a_module_keeps_the_cache_that_it_assigns(mesh):
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("ramp", torch.zeros(0), persistent=False)
+
+        def forward(self, x):
+            if len(self.ramp) < x.shape[1]:
+                self.ramp = torch.arange(x.shape[1], device=x.device)
+            return x * self.ramp
+
+    module, x = dr.wrap(Cached(), "x[m _] -> [m _]"), randn(4, 3)
+    for _ in range(2):
+        assert_same(module(spread(x, mesh, Shard(0))), x * torch.arange(3))
+        assert module.ramp.tolist() == [0, 1, 2]
+
+
 def test_an_inner_fsdp_unit_and_an_assigned_buffer_are_refused(mesh):
     module = dr.wrap(Mlp().to(mesh.device_type), MLP_RULE)
     fully_shard(module.up, mesh=mesh)

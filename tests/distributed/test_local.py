@@ -316,6 +316,77 @@ def test_replicas_draw_alike_and_parts_differently(mesh):
     torch.testing.assert_close(summed(draws, mesh), 2 * draws)
 
 
+def test_a_moved_shard_has_plain_strides_on_a_dim_of_size_1(mesh):
+    seen = []
+
+    def kernel(x):
+        seen.append((x.stride(), torch.empty(x.shape).stride()))
+        return x * 2
+
+    sharded = dr.local(dr.wrap(kernel, "x[_ s _] -> [_ s _]"), mesh, {"cp": "s"})
+    compare(sharded, lambda x: x * 2, mesh, (0, 3), [(randn(2, 3, 4), 1)], [1])
+    assert seen and all(found == due for found, due in seen)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_an_empty_part_of_a_kernel_that_needs_rows(mesh, form):
+    sharded = dr.local(conv, mesh, {"cp": "s"}, sum_gradients=[])
+    step = in_form(lambda *args: sharded(*args), form)
+    for lengths in ((0, 3), (2, 0)):
+        compare(
+            step, causal_conv, mesh, lengths, [(randn(2, 3, sum(lengths)), 2), randn(3, 3)], [2]
+        )
+
+
+@pytest.mark.parametrize("even", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_local_inside_a_rule_on_the_same_ranks_is_refused(mesh, device, even, compiled):
+    inner = dr.local(scaled, mesh, {"cp": "s"}, sum_gradients=["cp"], even=even)
+    outer = dr.wrap(lambda x, w: inner(x, w), "x[s n], w[n] -> [s n]; plain w")
+    x, w = randn(4, 2).to(device), randn(2).to(device).requires_grad_()
+    inner(x, w)
+    for call, given in (
+        (outer, spread(x, mesh, Shard(0))),
+        (dr.local(outer, mesh, {"cp": "s"}, sum_gradients=["cp"], even=even), x),
+    ):
+        step = torch.compile(
+            lambda *args, f=call: f(*args), backend="aot_eager", disable=not compiled
+        )
+        with pytest.raises(dr.ShardingError, match="over mesh dim cp, but is called inside"):
+            step(given, w)
+    assert inner(x, w).shape == x.shape
+
+
+@GRID
+@pytest.mark.parametrize("even", [False, True])
+def test_local_inside_a_rule_on_other_ranks(mesh, device, even):
+    inner = dr.local(conv, mesh, {"cp": "s"}, sum_gradients=["cp"], even=even)
+    outer = dr.wrap(lambda x, w: inner(x, w), "x[b _ _], w[_ _] -> [b _ _]")
+    outer = dr.local(outer, mesh, {"dp": "b"}, sum_gradients=["dp"], even=even)
+    x, w = randn(2, 3, 6).to(device), randn(3, 3).to(device).requires_grad_()
+
+    def own(whole):
+        return part(part(whole, 0, (1, 1), mesh, 0), 2, (3, 3), mesh, 1)
+
+    found, due = outer(own(x), w), causal_conv(x, w)
+    torch.testing.assert_close(found, own(due))
+    torch.testing.assert_close(*(torch.autograd.grad(it.square().sum(), w) for it in (found, due)))
+
+
+def test_ranks_that_pass_unlike_tensors_are_told(mesh, device):
+    sharded = dr.local(dr.wrap(lambda x, w: x, "x[s ...] -> [s ...]"), mesh, {"cp": "s"})
+    x, first = randn(3, 2).to(device), dist.get_rank() == 0
+    for args, message in (
+        ((x.clone().requires_grad_(first), None), "x needs a gradient on some ranks only"),
+        ((x.float() if first else x, None), "x has another dtype or number of dims"),
+        ((x[0] if first else x, None), "x has another dtype or number of dims"),
+        ((x, x if first else None), "(w|an argument) has .* or is no tensor there"),
+    ):
+        with pytest.raises(dr.ShardingError, match=message):
+            sharded(*args)
+    assert torch.equal(sharded(x, None), x)
+
+
 def test_bad_input_is_refused_on_every_rank(mesh):
     for arguments, message in [
         ((scale, mesh, {"cp": "s"}), "scale has no rule.*wrap"),

@@ -160,7 +160,7 @@ def loss_of(
     ("options", "forward"),
     [
         ({}, ["all_reduce"]),
-        ({"reduction": "sum", "lse_square_scale": 0.1}, []),
+        ({"reduction": "sum", "lse_square_scale": 0.1}, ["all_reduce"]),
         ({"reduction": "none", "label_smoothing": 0.1}, []),
         ({"weight": CLASS_WEIGHTS}, ["all_reduce"]),
         ({"weight": CLASS_WEIGHTS, "lse_square_scale": 0.1}, ["all_reduce"] * 2),

@@ -58,8 +58,12 @@ def total_loss(model, batch, positions):
 
 
 @pytest.mark.distributed(mesh_shape=(2, 2), mesh_dim_names=("dp", "tp"), backend=BACKEND)
-def test_qwen3_on_liger_with_tensor_and_sequence_parallelism_and_fsdp(mesh, device, monkeypatch):
-    reference = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SIZES)).to(device)
+@pytest.mark.parametrize("tied", [False, True])
+def test_qwen3_on_liger_with_tensor_and_sequence_parallelism_and_fsdp(
+    mesh, device, monkeypatch, tied
+):
+    config = transformers.Qwen3Config(**SIZES, tie_word_embeddings=tied)
+    reference = transformers.Qwen3ForCausalLM(config).to(device)
     model, batches = copy.deepcopy(reference), []
     for seed in range(2):
         batch = tokens(2, 2, 6, seed=seed, device=device)
@@ -86,6 +90,14 @@ def test_qwen3_on_liger_with_tensor_and_sequence_parallelism_and_fsdp(mesh, devi
     norms = [plan for plan in plans if "RMSNorm" in plan.name]
     assert len(norms) == 2 * 9 and not any(plan.collectives for plan in norms)
     assert sum("CrossEntropy" in plan.name and plan.runs_collective for plan in plans) == 2
+    total = model(batch[row], labels=labels[row], num_items_in_batch=1).loss.item()
+    due = losses[row].item()
+    torch.testing.assert_close(
+        total, due * (labels[row, :, 1:] >= 0).sum().item(), rtol=1e-5, atol=0
+    )
+    with torch.no_grad():
+        found = model.eval()(batch[row], labels=labels[row]).loss.item()
+    torch.testing.assert_close(found, due, rtol=1e-5, atol=0)
 
 
 @TWO_RANKS
@@ -131,6 +143,7 @@ def test_qwen3_next_with_its_sequence_split(mesh, device, monkeypatch):
     for name in ("causal_conv1d_fn", "torch_chunk_gated_delta_rule"):
         monkeypatch.setattr(sequence.qwen, name, getattr(sequence.qwen, name))
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "sdpa", ALL_ATTENTION_FUNCTIONS["sdpa"])
+    model.set_attn_implementation("eager")
     sequence.parallelize(model, mesh)
     for batch, positions, due, own in cases:
         plans = []

@@ -237,6 +237,14 @@ def _is_on() -> bool:
     return os.environ.get(_SWITCH, "").lower() not in ("", "0", "false", "off")
 
 
+def _breaks_promise(planned: PlannedCall, tensors: list[torch.Tensor]) -> bool:
+    if planned.splits is None or not planned.splits.even:
+        return False
+    return bool(
+        planned.splits.gather_shapes(planned.name, tensors, lambda i: planned.operands[i].label)
+    )
+
+
 def _first_use(callee: Callee, planned: PlannedCall, args: Args, kwargs: Kwargs) -> Any:
     if not isinstance(planned.mesh.device_mesh, simulation.SimulatedMesh):
         tensors = planned.tensors(args, kwargs)
@@ -246,7 +254,7 @@ def _first_use(callee: Callee, planned: PlannedCall, args: Args, kwargs: Kwargs)
             _skip(planned, "it draws random numbers. Use dtensor_rules.verify.")
         elif any(tensor.is_meta for tensor in tensors):
             pass
-        elif planned.splits and planned.splits.even and planned.splits.gather_shapes(tensors):
+        elif _breaks_promise(planned, tensors):
             raise RuleViolation(
                 f"{planned.name}: local has even=True, but the ranks' tensors differ in shape. "
                 "Leave it out, or pad the parts to one length."

@@ -67,6 +67,9 @@ class State:
         self._owners: list[tuple[str, Any]] = []
         self._captured: dict[str, torch.Tensor] = {}
         self._find("self", function, _MAX_DEPTH, set())
+        # A module's own tensors are arguments of its kernel, and are copied and compared as such.
+        held = function.held().values() if isinstance(function, ModuleKernel) else ()
+        self._arguments = {id(value): value for value in held}
         # A cache and its recorded length must go back together, so all attributes do.
         tables = [
             vars(part)
@@ -115,6 +118,8 @@ class State:
             table.update(items)
         with outside_modes():
             for tensor, copy in self._values.values():
+                if id(tensor) in self._arguments:
+                    continue
                 if tensor.shape != copy.shape:
                     tensor.data = copy.clone()
                 elif not same_values(tensor, copy):
@@ -139,7 +144,7 @@ class State:
         for label, tensor, saved in self._tensors():
             before = self.initial(label)
             comparable = saved or (before is not None and before.shape == tensor.shape)
-            if comparable and label not in self._unwatched:
+            if comparable and label not in self._unwatched and id(tensor) not in self._arguments:
                 with outside_modes():
                     if before is None or not same_values(tensor.detach(), before):
                         found[label] = tensor

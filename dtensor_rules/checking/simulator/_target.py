@@ -21,6 +21,7 @@ from dtensor_rules.sharding.internals import (
     callee_of,
     callee_of_wrapped,
     class_of,
+    in_place_of,
     kernel_and_signature,
     parsed,
     rules,
@@ -70,8 +71,9 @@ class Target:
         assert self.rule is not None
         if self.op is not None:
             return OpCallee(self.op, self.rule, self.collective)
+        collective = in_place_of(self.call, self.collective)
         return FunctionCallee(
-            kernel or self.call, self.signature, self.rule, self.collective, self.mutates
+            kernel or self.call, self.signature, self.rule, collective, self.mutates
         )
 
 

@@ -15,7 +15,7 @@ from dtensor_rules.checking.child._experiments import has_autograd
 from dtensor_rules.checking.child._supervisor import progress
 from dtensor_rules.checking.infer._short_blocks import short_block_failures
 from dtensor_rules.checking.oracle._reference import AFTERWARDS
-from dtensor_rules.checking.oracle._sample import MAX_ELEMENTS, Sample, same_values
+from dtensor_rules.checking.oracle._sample import MAX_ELEMENTS, Sample, is_inexact, same_values
 from dtensor_rules.checking.simulator import _gradients
 from dtensor_rules.checking.simulator._harness import Harness
 from dtensor_rules.checking.simulator._request import ProvenValues, Request
@@ -181,6 +181,14 @@ class _Verification:
     ) -> _Report:
         asked = [i for i, tensor in enumerate(sample.tensors) if tensor.requires_grad]
         required = bool(self.gradients or asked)
+        # A module's parameters ask by default, which says nothing against its inputs.
+        held = target.signature.held_names
+        if held and all(sample.names[i] in held for i in asked):
+            asked = [
+                i
+                for i, tensor in enumerate(sample.tensors)
+                if i in asked or (sample.names[i] not in held and is_inexact(tensor))
+            ]
         proven = self.passed.values if self.passed else None
         with self.request.harness(target, sample, mode, proven) as harness:
             if self.passed:
