@@ -156,7 +156,7 @@ class Mover {
     if (found == to_make_.end()) {
       return false;
     }
-    const Cut cut = *found;
+    const Cut& cut = *found;
     const Cut held = *held_.cut_on(cut.mesh_dim);
     Move& move = add(Kind::kAllToAll, cut.mesh_dim);
     undo(held, move);
@@ -170,8 +170,8 @@ class Mover {
     }
     move.bytes *= local_bytes(row, item_bytes_, held_.cuts, *mesh_);
     move.made = cut;
-    to_make_.erase(found);
     held_.cuts.push_back(cut);
+    to_make_.erase(found);
     return true;
   }
 
