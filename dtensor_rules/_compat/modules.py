@@ -23,6 +23,10 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
 def is_fsdp_unit(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 

@@ -179,10 +179,6 @@ def unseen_copy(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().clone()
 
 
-def unsaved_buffers(module: torch.nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set
-
-
 @contextlib.contextmanager
 def keeping_masks(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """The masked Partial of a vocabulary-parallel embedding forgets its mask once it is reduced."""

@@ -9,7 +9,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from dtensor_rules._compat import modules
-from dtensor_rules._compat.simulation import unsaved_buffers
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.sharding import _signature
 from dtensor_rules.sharding._signature import Parameter, Signature
@@ -100,7 +99,7 @@ class ModuleKernel:
     def _is_cache(self, name: str, own: torch.Tensor, given: torch.Tensor) -> bool:
         """A buffer that is not saved, and that `forward` got whole."""
         path, _, key = name.removeprefix("self.").rpartition(".")
-        unsaved = key in unsaved_buffers(self.module.get_submodule(path))
+        unsaved = key in modules.unsaved_buffers(self.module.get_submodule(path))
         return unsaved and not isinstance(own, DTensor) and own.shape == given.shape
 
     def call_holding(self, call: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:

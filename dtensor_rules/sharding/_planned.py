@@ -263,7 +263,7 @@ class PlannedCall:
     def explain(self) -> Explanation:
         meshes = [(mesh.shape, mesh.names) for mesh in self.meshes]
         first = []
-        if self.splits is not None and not self.splits.even:
+        if self.splits is not None and self.splits.measures:
             sent = 8 * message_words([it.shape if it.plain else () for it in self.operands])
             for dim in reversed(self.splits.mesh_dims):
                 ranks, why = self.mesh.shape[dim], "parts may have any lengths, unless even=True"

@@ -37,6 +37,11 @@ class Splits:
         shape = self.mesh.shape
         return [i for i, target in enumerate(self.targets) if target is not None and shape[i] > 1]
 
+    @property
+    def measures(self) -> bool:
+        """Whether a call asks the other ranks for their lengths."""
+        return not self.even and bool(self.mesh_dims)
+
     def for_engine(self) -> _C.Local:
         return _C.Local(self.mesh.names, self.targets, self.summed, self.shapes)
 

@@ -56,14 +56,6 @@ def _plan(token: str, args: Args, kwargs: Kwargs) -> PlannedCall:
     return callee.plan(args, kwargs)
 
 
-def _measures(token: str) -> bool:
-    """Whether the call asks the other ranks for their lengths."""
-    callee = by_token[token]
-    return (
-        isinstance(callee, LocalCallee) and not callee.splits.even and bool(callee.splits.mesh_dims)
-    )
-
-
 def _marker(*numbers: int) -> torch.Tensor:
     """A node returns only tensors, but Dynamo can read numbers off an empty one's shape."""
     return torch.empty((0, *numbers), device="cpu")
@@ -73,8 +65,8 @@ def _marker(*numbers: int) -> torch.Tensor:
 def _choose_entry(token: str, args: Args, kwargs: Kwargs) -> torch.Tensor:
     if isinstance(callee := by_token[token], LocalCallee):
         callee.refuse_nesting([planned for planned, _ in _running.values()])
-    if _measures(token):
-        return _marker(_AS_OP if dynamo.forbids_graph_breaks() else _EAGER)
+        if callee.splits.measures:
+            return _marker(_AS_OP if dynamo.forbids_graph_breaks() else _EAGER)
     planned, fake = _plan(token, args, kwargs), callee.fake
     program = planned.program
     if not planned.mesh.inside or (program.runs_collective and not program.reseeds):
@@ -95,7 +87,7 @@ def _whole_call(token: str, args: Args, kwargs: Kwargs, as_op: bool) -> Any:
                 f"{callee.name}: a compiled graph cannot hold {callee.signature.name_of(key)}. "
                 "Pass numbers, strings, dtypes and tensors only."
             )
-    if isinstance(callee, LocalCallee) and _measures(token):
+    if isinstance(callee, LocalCallee) and callee.splits.measures:
         return _local_as_op.execute(callee, args, kwargs)
     if as_op and (planned := callee.plan(args, kwargs)).traced:
         _observers.announce_new(planned)

@@ -338,19 +338,26 @@ class Check:
         )
 
 
-@pytest.mark.distributed(world_size=RANKS, timeout=240 + CASES)
-def test_random_cases_match_one_process(make_mesh):
-    meshes = [make_mesh(shape) for shape in MESHES]
+def run_cases(make_check, meshes, torch_seed=None):
+    """Counts the features that the cases have met. `torch_seed` maps a case's seed to torch's."""
     met = collections.Counter()
     for seed in range(FIRST_SEED, FIRST_SEED + CASES):
-        torch.manual_seed(seed * RANKS + dist.get_rank() * (seed % 2))
-        check = Check(seed, meshes)
+        if torch_seed:
+            torch.manual_seed(torch_seed(seed))
+        check = make_check(seed, meshes)
         try:
             check.all()
         except Exception as error:
             raise AssertionError(str(check)) from error
         met.update(check.features)
     print(met)
+    return met
+
+
+@pytest.mark.distributed(world_size=RANKS, timeout=240 + CASES)
+def test_random_cases_match_one_process(make_mesh):
+    meshes = [make_mesh(shape) for shape in MESHES]
+    met = run_cases(Check, meshes, lambda seed: seed * RANKS + dist.get_rank() * (seed % 2))
     assert len(met) == 4 or CASES < 120 or RANKS < 4, met
 
 

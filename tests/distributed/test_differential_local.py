@@ -1,7 +1,6 @@
 """The differential test for `local`: the same random rules, on plain parts of random lengths,
 beside DTensors on the mesh and on its sub-meshes. It takes the same settings."""
 
-import collections
 import functools
 import math
 import random
@@ -21,13 +20,13 @@ from tests.distributed.support import randn, spread
 from tests.distributed.test_differential import (
     CASES,
     COMPILED_EVERY,
-    FIRST_SEED,
     MESHES,
     RANKS,
     TENSORS,
     as_list,
     gathered,
     random_placements,
+    run_cases,
 )
 
 FEATURES = {"unequal parts": "+", "halo": " halo  ", "carry": "the carry", "idle": "For an empty"}
@@ -309,14 +308,5 @@ class Check:
 @pytest.mark.distributed(world_size=RANKS, timeout=240 + CASES)
 def test_random_rules_on_plain_parts_match_one_process(make_mesh):
     meshes = [make_mesh(shape, tuple("wxyz"[: len(shape)])) for shape in MESHES]
-    met = collections.Counter()
-    for seed in range(FIRST_SEED, FIRST_SEED + CASES):
-        torch.manual_seed(seed * RANKS + dist.get_rank())
-        check = Check(seed, meshes)
-        try:
-            check.all()
-        except Exception as error:
-            raise AssertionError(str(check)) from error
-        met.update(check.features)
-    print(met)
+    met = run_cases(Check, meshes, lambda seed: seed * RANKS + dist.get_rank())
     assert len(met) == len(FEATURES) or CASES < 120 or RANKS < 4, met

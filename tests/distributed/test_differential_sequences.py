@@ -1,6 +1,5 @@
 """The differential test for halo, carry, bounds and index. It takes the same settings."""
 
-import collections
 import functools
 import zlib
 
@@ -25,7 +24,6 @@ from tests.distributed.support import (
 from tests.distributed.test_differential import (
     CASES,
     COMPILED_EVERY,
-    FIRST_SEED,
     GRAD_MODES,
     MESHES,
     RANKS,
@@ -33,6 +31,7 @@ from tests.distributed.test_differential import (
     copy_of,
     in_memory,
     random_placements,
+    run_cases,
 )
 
 FEATURES = {
@@ -175,13 +174,5 @@ class Check:
 @pytest.mark.distributed(world_size=RANKS, timeout=240 + CASES)
 def test_random_sequences_match_one_process(make_mesh):
     meshes = [make_mesh(shape) for shape in MESHES]
-    met = collections.Counter()
-    for seed in range(FIRST_SEED, FIRST_SEED + CASES):
-        check = Check(seed, meshes)
-        try:
-            check.all()
-        except Exception as error:
-            raise AssertionError(str(check)) from error
-        met.update(check.features)
-    print(met)
+    met = run_cases(Check, meshes)
     assert len(met) == len(FEATURES) + 1 or CASES < 120 or RANKS < 4, met

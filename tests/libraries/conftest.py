@@ -15,3 +15,10 @@ elif not torch.cuda.is_available():
 def exact_products(monkeypatch):
     """On a GPU, Triton would multiply float32 as TF32."""
     monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+
+
+@pytest.fixture
+def uncompiled():
+    """Some fallback kernels of bitsandbytes compile themselves for every shape."""
+    with torch.compiler.set_stance("force_eager"):
+        yield

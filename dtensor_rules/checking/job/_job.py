@@ -125,7 +125,7 @@ def _compare(
         and _C.Pending.foreign not in map(operand.layout.pending, dims)
     }
     values |= {k: None for k in reference.outcome if k.startswith(STATE) and k not in values}
-    partial = _pending(planned) != {_C.Pending.none}
+    partial, peers = _pending(planned) != {_C.Pending.none}, peers_of(planned)
     with simulation.without_modes(), leaving_no_trace(given.device):
         found = {label: whole_result(value) for label, value in values.items()}
         text = trouble = ""
@@ -134,10 +134,10 @@ def _compare(
             text = next(filter(None, texts), "")
         except Exception as error:  # such as running out of memory
             trouble = f"comparing raised {type(error).__name__}: {error}"
-        text, trouble = (spread(it, peers_of(planned)) for it in (text, trouble))
-        cause = unequal_arguments(given, reference.sample, peers_of(planned))
+        text, trouble = (spread(it, peers) for it in (text, trouble))
+        cause = unequal_arguments(given, reference.sample, peers)
         # Each rank has compared with a call on its own arguments, so replicas may still differ.
-        if cause and not text and (labels := differing(reference.products(), peers_of(planned))):
+        if cause and not text and (labels := differing(reference.products(), peers)):
             text = f"{labels[0]} differs among the ranks"
     if text:
         verb = "differs from the unsharded call"

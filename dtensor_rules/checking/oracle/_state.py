@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from dtensor_rules._compat.modules import unsaved_buffers
 from dtensor_rules._compat.operators import OpOverload
-from dtensor_rules._compat.simulation import outside_modes, unsaved_buffers
+from dtensor_rules._compat.simulation import outside_modes
 from dtensor_rules.checking.oracle._sample import is_ordinary, same_values
 from dtensor_rules.sharding.internals import ModuleKernel, Wrapped
 
