@@ -67,7 +67,7 @@ class LocalCallee(FunctionCallee):
     def refuse_nesting(self, running: Iterable[PlannedCall]) -> None:
         """Within another rule's kernel, what looks like a part may be a gathered whole."""
         for outer in running:
-            dims = outer.splits.mesh_dims if outer.splits else range(len(outer.mesh.shape))
+            dims = outer.spanned_dims if outer.splits else range(len(outer.mesh.shape))
             if name := shared_dim(self.splits, outer.mesh, dims):
                 raise ShardingError(
                     f"{self.name}: local splits over mesh dim {name}, but is called inside "

@@ -373,6 +373,15 @@ def test_local_inside_a_rule_on_other_ranks(mesh, device, even):
     torch.testing.assert_close(*(torch.autograd.grad(it.square().sum(), w) for it in (found, due)))
 
 
+@GRID
+def test_local_is_refused_inside_a_rule_whose_dtensor_is_split_over_its_ranks(mesh, device):
+    inner = dr.local(scaled, mesh, {"dp": "n"}, sum_gradients=[])
+    outer = dr.wrap(lambda x, w: inner(x, w), "x[s n], w[n] -> [s n]")
+    outer = dr.local(outer, mesh, {"cp": "s"}, sum_gradients=[])
+    with pytest.raises(dr.ShardingError, match="over mesh dim dp, but is called inside"):
+        outer(randn(3, 4).to(device), spread(randn(4), mesh["dp"], Shard(0)))
+
+
 def test_ranks_that_pass_unlike_tensors_are_told(mesh, device):
     sharded = dr.local(dr.wrap(lambda x, w: x, "x[s ...] -> [s ...]"), mesh, {"cp": "s"})
     x, first = randn(3, 2).to(device), dist.get_rank() == 0
