@@ -19,9 +19,9 @@ def _sample(op: Op, rows: int, width: int) -> Sample:
         "rms_norm": (matrix, (width,)),
         "add_rms_norm": (matrix, matrix, (width,)),
         "rope": (matrix, (width,), (width,)),
-        "cross_entropy": (matrix, target),
-        "linear_cross_entropy": ((rows, 32), (width, 32), target),
     }
+    if op.widens:
+        return Sample(*([(rows, 32), (width, 32)] if op.multiplies else [matrix]), target)
     return Sample(*shapes.get(op.name, [matrix] * len(op.typical.shapes)))
 
 

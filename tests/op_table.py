@@ -71,7 +71,24 @@ class Op:
 
     @property
     def function(self):
-        return getattr(ops, self.name)
+        """Takes all tensors by position, as the overload does."""
+        function = getattr(ops, self.name)
+
+        def with_bias(hidden, weight, target, bias=None, **options):
+            return function(hidden, weight, target, bias=bias, **options)
+
+        return with_bias if self.multiplies else function
+
+    @property
+    def is_loss(self):
+        return self.name.endswith("cross_entropy")
+
+    @property
+    def options(self):
+        """Sets of its other arguments that lead through different code."""
+        if self.is_loss:
+            return (*LOSS_OPTIONS, *MORE_LOSS_OPTIONS)
+        return LOG_PROB_OPTIONS if self.widens else ({},)
 
     @property
     def overload(self):
@@ -118,27 +135,67 @@ def _rope(x, cos, sin, interleaved=False, rotary_dim=None):
     return x * cos + turned * sin
 
 
-def _cross_entropy(logits, target, **options):
-    loss = F.cross_entropy(logits.reshape(-1, logits.size(-1)), target.reshape(-1), **options)
+def _capped(logits, softcap):
+    return logits if softcap is None else softcap * torch.tanh(logits / softcap)
+
+
+def _cross_entropy(logits, target, softcap=None, z_loss=0.0, **options):
+    rows, flat = _capped(logits, softcap).reshape(-1, logits.size(-1)), target.reshape(-1)
+    loss = F.cross_entropy(rows, flat, **options)
+    if z_loss:
+        counts = flat != options.get("ignore_index", -100)
+        terms = torch.where(counts, z_loss * rows.logsumexp(-1).square(), 0)
+        reduction = options.get("reduction", "mean")
+        if reduction == "mean":
+            terms = terms / counts.sum().clamp_min(1)
+        loss = loss + (terms if reduction == "none" else terms.sum())
     return loss.view(target.shape) if options.get("reduction") == "none" else loss
 
 
-def _linear_cross_entropy(hidden, weight, target, **options):
-    return _cross_entropy(F.linear(hidden, weight), target, **options)
+def _token_log_probs(logits, target, temperature=1.0, softcap=None, ignore_index=-100):
+    counts = target != ignore_index
+    scores = _capped(logits.masked_fill(~counts[..., None], 0), softcap) / temperature
+    log_probs = scores.log_softmax(-1)
+    picked = log_probs.gather(-1, (target * counts)[..., None])[..., 0]
+    probs = log_probs.exp()
+    entropy = -(probs * log_probs.masked_fill(probs == 0, 0)).sum(-1)
+    # The gradient of aten's logsumexp is inexact where the scores are large.
+    peak = scores.detach().amax(-1).nan_to_num(torch.nan, torch.nan, 0)
+    logsumexp = peak + (scores - peak[..., None]).logsumexp(-1)
+    return tuple(torch.where(counts, result, 0) for result in (picked, entropy, logsumexp))
+
+
+def _linear(reference):
+    def projected(hidden, weight, target, bias=None, **options):
+        return reference(F.linear(hidden, weight, bias), target, **options)
+
+    return projected
 
 
 def _logits(*shape, **options):
     return Sample(shape, Target(shape[:-1], shape[-1]), **options)
 
 
-def _projection(tokens, width, classes, **options):
-    return Sample((*tokens, width), (classes, width), Target(tokens, classes), **options)
+def _projection(tokens, width, classes, bias=False, **options):
+    shapes = (*tokens, width), (classes, width), Target(tokens, classes)
+    return Sample(*shapes, *[(classes,)] * bias, **options)
 
 
 LOSS_OPTIONS = tuple(
     {"reduction": reduction, "label_smoothing": smoothing}
     for reduction in ("mean", "sum", "none")
     for smoothing in (0.0, 0.25)
+)
+MORE_LOSS_OPTIONS = (
+    {"softcap": 2.5, "z_loss": 0.125, "label_smoothing": 0.25},
+    {"softcap": 30.0, "reduction": "none"},
+    {"z_loss": 0.125, "reduction": "sum"},
+)
+LOG_PROB_OPTIONS = (
+    {},
+    {"temperature": 0.7},
+    {"softcap": 2.5, "temperature": 1.5},
+    {"softcap": 1e4},
 )
 _LLAMA, _ODD = (2048, 4096), (3001, 1001)
 _SOFTMAX_SAMPLES = (
@@ -286,6 +343,7 @@ OPS = (
             *(_logits(5, n) for n in WIDTHS),
             *(_logits(2, 7, 33, **options) for options in LOSS_OPTIONS),
             *(_logits(0, 4, **options) for options in LOSS_OPTIONS),
+            *(_logits(2, 7, 133, **options) for options in MORE_LOSS_OPTIONS),
             _logits(40),
             _logits(301, 257, reduction="none"),
         ),
@@ -295,16 +353,47 @@ OPS = (
     ),
     Op(
         "linear_cross_entropy",
-        _linear_cross_entropy,
+        _linear(_cross_entropy),
         _projection((3, 5), 6, 7),
         (
             *(_projection((2, 7), 33, 31, **options) for options in LOSS_OPTIONS),
             *(_projection((0,), 4, 3, **options) for options in LOSS_OPTIONS),
+            *(_projection((2, 7), 9, 31, bias=True, **options) for options in MORE_LOSS_OPTIONS),
+            _projection((0,), 4, 3, bias=True),
             _projection((), 8, 1),
-            _projection((5,), 0, 3),
+            _projection((5,), 0, 3, bias=True),
             # Several tiles each way.
             _projection((1100,), 4, 2100),
-            _projection((1100,), 4, 300, reduction="none", label_smoothing=0.25),
+            _projection((1100,), 4, 300, bias=True, reduction="none", label_smoothing=0.25),
+        ),
+        widens=True,
+        multiplies=True,
+    ),
+    Op(
+        "token_log_probs",
+        _token_log_probs,
+        _logits(3, 5, 6),
+        (
+            *(_logits(5, n, **options) for n in WIDTHS for options in LOG_PROB_OPTIONS[1:3]),
+            *(_logits(2, 7, 133, **options) for options in LOG_PROB_OPTIONS),
+            _logits(0, 4),
+            _logits(40),
+            _logits(301, 257),
+        ),
+        widens=True,
+        timed=(_logits(512, 32000), _logits(301, 50257, temperature=0.7, softcap=30.0)),
+        traffic=3,
+    ),
+    Op(
+        "linear_token_log_probs",
+        _linear(_token_log_probs),
+        _projection((3, 5), 6, 7),
+        (
+            *(_projection((2, 7), 9, 31, bias=True, **options) for options in LOG_PROB_OPTIONS),
+            _projection((0,), 4, 3, bias=True),
+            _projection((), 8, 1),
+            _projection((5,), 0, 3, bias=True),
+            _projection((1100,), 4, 2100, bias=True, temperature=1.5),
         ),
         widens=True,
         multiplies=True,
@@ -321,11 +410,17 @@ def as_list(results):
     return list(results) if isinstance(results, tuple) else [results]
 
 
+def upstreams(results, grad):
+    """Log-probs get three different gradients, so that none can stand for another."""
+    grads = [*map(grad, results)]
+    return [grads[0], grads[1] * 0.5, grads[2] * -0.25] if len(grads) == 3 else grads
+
+
 def differentiate(function, tensors, kwargs, grad):
     """The results, then each floating tensor's gradient. `grad(result)` starts the backward."""
     leaves = [t.detach().requires_grad_() if is_floating(t) else t for t in tensors]
     results = as_list(function(*leaves, **kwargs))
-    grads = torch.autograd.grad(results, [*filter(is_floating, leaves)], [*map(grad, results)])
+    grads = torch.autograd.grad(results, [*filter(is_floating, leaves)], upstreams(results, grad))
     return [*(result.detach() for result in results), *grads]
 
 
@@ -380,11 +475,12 @@ def extreme_calls(op, dtype, device="cpu", width=38):
         "add_rms_norm": [plain[None], plain],
         "swiglu": [plain[None]],
         "rope": [angles.cos().to(dtype), angles.sin().to(dtype)],
-        "cross_entropy": [target],
-        "linear_cross_entropy": [torch.eye(width, dtype=dtype), target],
     }.get(op.name, [])
+    if op.widens:
+        others = [*[torch.eye(width, dtype=dtype)] * op.multiplies, target]
+    varied = {"label_smoothing": 0.1} if op.is_loss else {"temperature": 2.0}
     for row in extreme_rows(dtype, width):
-        for options in ({}, {"label_smoothing": 0.1}) if op.widens else ({},):
+        for options in ({}, varied, {**varied, "softcap": 3.0}) if op.widens else ({},):
             yield [t.to(device) for t in (row[None], *others)], options
 
 
@@ -416,7 +512,9 @@ def assert_matches_float64(op, tensors, kwargs, grad=upstream, run=differentiate
             assert found.dtype == result_dtype, context
             assert found.is_contiguous(), context
             extra = rounding if index < result_count - 1 else 0.0
-            assert_rounds_to(found, expected, noise=noise + extra, context=context)
+            # A logsumexp may cancel, and a term of the entropy may be too small for float32.
+            floor = float(result_count == 3)
+            assert_rounds_to(found, expected, noise=noise + extra, floor=floor, context=context)
         else:
             # Terms of the size of the upstream gradient may cancel.
             assert_rounds_to(

@@ -1,5 +1,10 @@
-// Cross entropy over logits that come in pieces: a rank's share of the classes, or a tile of that.
-// Everything but the logits and their gradient is contiguous, in the type of their arithmetic.
+// Cross entropy and log-probs over logits that come in pieces: a rank's share of the classes, or a
+// tile of that. Everything but the logits and their gradient is contiguous, in the type of their
+// arithmetic.
+//
+// A class's score is its logit, or tanh(logit / softcap). Its drop is (score - peak) * gain, where
+// the peak is the highest score and the gain is (softcap or 1) / temperature. Probabilities go as
+// e^drop. Since the gain comes after the subtraction, it makes no score overflow.
 #pragma once
 
 #include <cstdint>
@@ -8,28 +13,35 @@
 
 namespace dtensor_rules::kernels {
 
-// What a token's loss needs to know of some of its logits. All zeros stand for no logits.
+// What a token's results need to know of some of its logits. All zeros stand for no logits.
 //
 // The target and the smoothing give each class a weight, and the weights add up to 1. The loss is
-// log(total) plus the weighted sum of peak - logit. No term of it is negative, so nothing cancels,
-// and a quarter of it cannot overflow.
+// log(total) plus the weighted sum of -drop, and the entropy is log(total) + spread / total. No
+// term of them is negative, so nothing cancels, and a quarter of the gap cannot overflow.
 template <typename A>
 struct LogitStatistics {
   A peak;
-  A total;   // Of e^(logit - peak).
+  A total;   // Of e^drop.
   A weight;  // Of these classes together.
-  A gap;     // The weighted sum of (peak - logit) / 4.
+  A gap;     // The weighted sum of (peak - score) / 4.
   A label;   // Stands for the target, so that ranks can compare theirs.
+  A spread;  // The sum of -drop * e^drop.
+  A below;   // The total without the classes at the peak, beside which it would be rounded away.
 };
 
-inline constexpr std::int64_t kLogitStatistics = sizeof(LogitStatistics<float>) / sizeof(float);
+// How many of those a token has in memory. A loss does without the last two.
+inline constexpr std::int64_t kLossStatistics = 5;
+inline constexpr std::int64_t kLogProbStatistics = 7;
 
-// A class has the probability e^(logit - peak) * scale.
+// What backward needs to know of all of a token's logits.
 template <typename A>
 struct Normalizer {
   A peak;
-  A scale;
+  A scale;   // 1 / total.
+  A spread;  // Divided by the total.
 };
+
+inline constexpr std::int64_t kNormalizerSize = sizeof(Normalizer<float>) / sizeof(float);
 
 // The logits of the classes from `start` on, with a row and a target for each token.
 struct LogitPiece {
@@ -44,7 +56,13 @@ struct LogitPiece {
 struct LossOptions {
   std::int64_t classes;
   std::int64_t ignore_index;
-  double label_smoothing;
+  double softcap = 0;  // 0 for none.
+  double label_smoothing = 0;
+  double z_loss = 0;
+  double temperature = 1;
+  // A token's results are its log-prob, entropy and logsumexp, in place of its loss. The logits of
+  // an ignored token are not read, whereas a loss passes their NaN on to the gradient as aten does.
+  bool log_probs = false;
 };
 
 // Merges the piece into each row's `statistics`.
@@ -63,7 +81,7 @@ struct TokenLossArgs {
   LossOptions options;
   const void* statistics;  // [pieces, rows]
   const std::int64_t* target;
-  void* losses;
+  void* results[3];  // A loss has only the first.
   void* normalizers;
   double* terms;  // [2, rows]: the losses, then how many tokens each row counts as.
 };
@@ -72,8 +90,8 @@ struct TokenLossArgs {
 struct CrossEntropyBackwardArgs {
   LogitPiece piece;
   LossOptions options;
-  Input grad;           // One element for each row. The stride may be 0.
-  const double* count;  // What a mean divides by, or null.
+  Input grads[3];       // Of the results, with an element for each row or a stride of 0, or null.
+  const double* count;  // What they are divided by, or null.
   const void* normalizers;
   Output grad_logits;
 };

@@ -241,6 +241,14 @@ class AutocastKernel : public c10::OperatorKernel {
 
 }  // namespace
 
+Values joined(std::initializer_list<Arguments> parts) {
+  Values all;
+  for (const Arguments part : parts) {
+    all.insert(all.end(), part.begin(), part.end());
+  }
+  return all;
+}
+
 void register_autograd(torch::Library& library, const std::string& name,
                        const Derivative* derivative) {
   if (derivative != nullptr) {

@@ -10,6 +10,7 @@
 
 #include <bitset>
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,8 @@ using Values = std::vector<c10::IValue>;
 using ArgumentSet = std::bitset<32>;
 
 using Arguments = c10::ArrayRef<c10::IValue>;
+
+Values joined(std::initializer_list<Arguments> parts);
 
 // These functions may see tensor subclasses and symbolic sizes, so they only call dispatcher ops.
 struct Derivative {

@@ -1,17 +1,47 @@
-// The logits `hidden @ weight.T` a tile at a time, and the gradients that follow from theirs.
-// Logits and sums are float32 or wider.
+// The logits `hidden @ weight.T + bias` a tile at a time, and the gradients that follow from
+// theirs. Logits and sums are float32 or wider.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
+#include <array>
 #include <cstdint>
 #include <tuple>
+#include <vector>
 
+#include "ops/autograd.h"
 #include "ops/backends.h"
 #include "ops/tensors.h"
 
 namespace dtensor_rules::ops {
+
+// The leading arguments of every op that projects.
+struct ProjectionOperands {
+  at::Tensor hidden;
+  at::Tensor weight;
+  at::Tensor target;
+  OptionalTensor bias;
+
+  static ProjectionOperands of(Arguments args) {
+    return {args[0].toTensor(), args[1].toTensor(), args[2].toTensor(),
+            args[3].toOptional<at::Tensor>()};
+  }
+
+  void validate(const Checks& check) const;
+};
+
+// A bias is added in float32, so it need not be rounded.
+inline std::vector<Cast> projection_casts() {
+  return {Cast::kLower, Cast::kLower, Cast::kNone, Cast::kFitting};
+}
+
+// These have an entry for hidden, weight and bias.
+using WantedGradients = std::array<bool, 3>;
+using ProjectionGradients = std::tuple<OptionalTensor, OptionalTensor, OptionalTensor>;
+
+// The places of those three among the arguments.
+inline constexpr std::array<std::size_t, 3> kTrainedOperands{0, 1, 3};
 
 struct Span {
   std::int64_t begin;
@@ -28,8 +58,7 @@ struct Tiling {
 // The operands as matrices, and the memory for one tile of their logits.
 class Projection {
  public:
-  Projection(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& target,
-             Tiling tiling);
+  Projection(const ProjectionOperands& operands, Tiling tiling);
 
   [[nodiscard]] std::int64_t tokens() const { return target_.size(0); }
   [[nodiscard]] std::int64_t classes() const { return weight_.size(0); }
@@ -51,19 +80,18 @@ class Projection {
   at::Tensor hidden_;
   at::Tensor weight_;
   at::Tensor target_;
+  OptionalTensor bias_;
   std::int64_t tile_rows_;
   std::int64_t tile_cols_;
   at::Tensor buffer_;
 };
 
-using ProjectionGradients = std::tuple<OptionalTensor, OptionalTensor>;
-
-// Adds up the gradients from tiles whose logits have become their own gradient. A 16-bit weight's
-// is held in float32 only for the columns at hand.
+// Adds up the gradients from tiles whose logits have become their own gradient.
 class GradientSums {
  public:
-  GradientSums(const at::Tensor& hidden, const at::Tensor& weight, bool hidden_grad,
-               bool weight_grad);
+  // With `rounded`, each gradient gets the dtype of its operand, and a 16-bit weight's is held in
+  // float32 only for the columns at hand. Without, they stay float32 or wider.
+  GradientSums(const ProjectionOperands& operands, WantedGradients wanted, bool rounded);
 
   // The sums of 16-bit operands are multiplied by `factor` before they are rounded.
   void scale_by(const at::Tensor& factor) { factor_ = factor; }
@@ -73,7 +101,7 @@ class GradientSums {
   // For a problem that has no tiles.
   template <typename Backend>
   void clear() const {
-    for (const OptionalTensor& sum : {hidden_, weight_}) {
+    for (const OptionalTensor& sum : {hidden_, weight_, bias_}) {
       if (sum) {
         zero<Backend>(*sum);
       }
@@ -89,8 +117,10 @@ class GradientSums {
   }
 
   at::ScalarType dtype_;
+  at::ScalarType bias_dtype_;
   OptionalTensor hidden_;
   OptionalTensor weight_;
+  OptionalTensor bias_;
   OptionalTensor factor_;
   at::Tensor columns_;
 };

@@ -7,6 +7,8 @@ them.
 
 from dtensor_rules.ops._add import add
 from dtensor_rules.ops._cross_entropy import cross_entropy, linear_cross_entropy
+from dtensor_rules.ops._log_probs import TokenLogProbs as TokenLogProbs
+from dtensor_rules.ops._log_probs import linear_token_log_probs, token_log_probs
 from dtensor_rules.ops._rms_norm import add_rms_norm, rms_norm
 from dtensor_rules.ops._rope import rope
 from dtensor_rules.ops._softmax import log_softmax, softmax
@@ -17,10 +19,12 @@ __all__ = [
     "add_rms_norm",
     "cross_entropy",
     "linear_cross_entropy",
+    "linear_token_log_probs",
     "log_softmax",
     "rms_norm",
     "rope",
     "softmax",
     "swiglu",
     "swiglu_packed",
+    "token_log_probs",
 ]

@@ -41,6 +41,13 @@ def test_the_other_rules_of_the_losses(name, reduction):
     assert f"dtensor_rules::{name}_forward" in _reached(f"dtensor_rules::{name}", args, options)
 
 
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_token_log_probs"])
+def test_a_bias(name):
+    args = randn(5, 3), randn(7, 3), torch.tensor([0, 6, -100, 3, 3]), randn(7)
+    reached = _reached(f"dtensor_rules::{name}", args, {"softcap": 2.5})
+    assert f"dtensor_rules::{name}_forward" in reached
+
+
 @pytest.mark.parametrize(
     ("name", "sample"),
     [

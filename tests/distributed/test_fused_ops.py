@@ -11,7 +11,9 @@ from dtensor_rules import ops
 from tests.distributed.support import Traffic, assert_same, in_form, spread, strided
 from tests.op_table import (
     BY_NAME,
+    LOG_PROB_OPTIONS,
     LOSS_OPTIONS,
+    MORE_LOSS_OPTIONS,
     OPS,
     Sample,
     Target,
@@ -21,11 +23,13 @@ from tests.op_table import (
     extreme_calls,
     is_floating,
     upstream,
+    upstreams,
 )
 
 pytestmark = pytest.mark.distributed(world_size=4)
 R, S0, S1, S2 = Replicate(), Shard(0), Shard(1), Shard(2)
 LOSSES = pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
+LOG_PROBS = pytest.mark.parametrize("name", ["token_log_probs", "linear_token_log_probs"])
 
 
 @pytest.fixture
@@ -60,11 +64,13 @@ def run(name, mesh, tensors, placements, function=None, **kwargs):
     trained = [i for i, arg in enumerate(args) if arg.requires_grad]
     with Traffic() as forward:
         results = as_list((function or op.function)(*args, **kwargs))
-    upstreams = [spread_like(result) for result in results]
+    given = upstreams(results, spread_like)
     with Traffic() as backward:
-        grads = torch.autograd.grad(results, [args[i] for i in trained], upstreams)
+        grads = torch.autograd.grad(results, [args[i] for i in trained], given)
     expected = differentiate(op.reference, tensors, kwargs, upstream)
-    due = [*expected[: len(results)], *(expected[len(results) + i] for i in trained)]
+    floating = [i for i, tensor in enumerate(tensors) if is_floating(tensor)]
+    gradients = dict(zip(floating, expected[len(results) :], strict=True))
+    due = [*expected[: len(results)], *(gradients[i] for i in trained)]
     assert_same([*results, *grads], due, gather=False, equal_nan=True)
     return results, sent(forward), sent(backward)
 
@@ -83,7 +89,7 @@ def test_any_placement(op, grid):
         options = [R, *map(Shard, range(tensor.dim())), *([Partial()] * is_floating(tensor))]
         return [options[i] for i in torch.randint(len(options), (2,), generator=generator)]
 
-    for options in LOSS_OPTIONS if op.widens else [{}] * 4:
+    for options in op.options if op.widens else [{}] * 4:
         placements = [draw(t) for t in tensors]
         (expected, *_), *_ = run(op.name, grid, tensors, placements, **options)
         with torch.inference_mode():
@@ -116,13 +122,16 @@ def test_softmax_sends_statistics(name, mesh, grid):
     )
 
 
-@pytest.mark.parametrize("name", ["softmax", "log_softmax", "cross_entropy"])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "cross_entropy", "token_log_probs"])
 def test_a_shard_of_minus_infinity(name, mesh):
     logits, target = Sample((6, 8), Target((6,), 4)).tensors(torch.float64)
     logits[0, 4:] = logits[1] = logits[2, :6] = -math.inf
     logits[4, 7], logits[5, 3] = math.nan, math.inf
     if name == "cross_entropy":
         run(name, mesh, [logits, target], [[S1], [R]], reduction="none")
+    elif name == "token_log_probs":
+        (_, entropy, _), *_ = run(name, mesh, [logits, target], [[S1], [R]])
+        assert entropy.to_local()[[0, 2]].isfinite().all()
     else:
         run(name, mesh, [logits], [[S1]])
 
@@ -201,7 +210,7 @@ def test_the_norm_module_takes_a_dtensor(mesh, device):
 def loss_case(name, tokens, classes):
     """A sample of 6 x 2 tokens and 11 classes, and the placements that split them so."""
     rows = [S0 if split else R for split in tokens]
-    if name == "cross_entropy":
+    if not name.startswith("linear"):
         logits = [S2 if split else row for row, split in zip(rows, classes, strict=True)]
         return Sample((6, 2, 11), Target((6, 2), 11)), [logits, rows]
     weight = [S0 if split else R for split in classes]
@@ -218,6 +227,65 @@ def test_losses_send_statistics(name, options, mesh, grid):
         (grid, [True, False], [False, True], [("all_gather", 5 * 6), *mean]),
     ]:
         assert run(name, where, *loss_case(name, tokens, classes), **options)[1:] == (forward, [])
+
+
+@LOG_PROBS
+@pytest.mark.parametrize("options", LOG_PROB_OPTIONS[1:3], ids=str)
+def test_log_probs_send_statistics(name, options, mesh, grid):
+    for where, tokens, classes, forward in [
+        (mesh, [False], [True], [("all_gather", 7 * 12)]),
+        (grid, [True, False], [False, False], []),
+        (grid, [True, False], [False, True], [("all_gather", 7 * 6)]),
+    ]:
+        results, *traffic = run(name, where, *loss_case(name, tokens, classes), **options)
+        assert traffic == [forward, []]
+        assert {r.placements for r in results} == {tuple(S0 if split else R for split in tokens)}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "statistics"),
+    [
+        ("linear_token_log_probs", {"temperature": 0.7}, 7),
+        ("linear_cross_entropy", {"reduction": "none", "z_loss": 0.125}, 5),
+        ("linear_cross_entropy", {"reduction": "sum", "softcap": 2.5}, 5),
+    ],
+)
+def test_a_bias_that_masks_a_whole_shard(name, options, statistics, grid):
+    sample, placements = loss_case(name, [True, False], [False, True])
+    tensors = Sample(*sample.shapes[:2], Target((6, 2), 5), (11,)).tensors(torch.float64)
+    tensors[3][5:] = -math.inf
+    for bias in ([R, S0], [R, R], None):
+        results, forward, _ = run(name, grid, tensors, [*placements, bias], **options)
+        assert forward == [("all_gather", statistics * 6)]
+        assert all(result.to_local().isfinite().all() for result in results)
+
+
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_token_log_probs"])
+def test_a_bias_in_any_placement(name, grid):
+    op = BY_NAME[name]
+    tensors = Sample(*op.typical.shapes, (7,)).tensors(torch.float64)
+    options = MORE_LOSS_OPTIONS[2] if op.is_loss else {}
+    expected = differentiate(op.reference, tensors, options, upstream)
+    for rows, weight, bias in [
+        ([S0, R], [R, R], [R, R]),
+        ([S0, R], [R, R], [S0, Partial()]),
+        ([R, R], [S0, S0], [R, S0]),
+        ([S1, R], [R, S0], None),
+    ]:
+        args = distribute(grid, tensors, [rows, weight, rows, bias])
+        *found, by_bias = differentiate(op.function, args, options, spread_like)
+        assert_same(found, expected[:-1])
+        torch.testing.assert_close(
+            by_bias.full_tensor() if bias else by_bias, expected[-1], check_device=False
+        )
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "token_log_probs", "linear_token_log_probs"])
+def test_fewer_classes_than_ranks(name, mesh):
+    if name.startswith("linear"):
+        run(name, mesh, Sample((6, 5), (3, 5), Target((6,), 3)), [[R], [S0], [R]])
+    else:
+        run(name, mesh, Sample((6, 3), Target((6,), 3)), [[S1], [R]])
 
 
 @pytest.mark.parametrize(
@@ -319,6 +387,24 @@ def test_a_target_that_differs_is_refused_on_every_rank(name, reduction, tokens,
     run(name, grid, sample, placements, reduction=reduction)
 
 
+@LOG_PROBS
+@pytest.mark.usefixtures("on_cpu")
+def test_log_probs_refuse_a_bad_target_on_every_rank(name, grid):
+    function = BY_NAME[name].function
+    sample, placements = loss_case(name, [True, False], [False, True])
+    tensors, placements[-1] = sample.tensors(), None
+    tensors[-1][5, 0] = 11
+    with pytest.raises(IndexError, match=f"::{name}: .* out of range for 11 classes"):
+        function(*distribute(grid, tensors, placements))
+    sample, placements = loss_case(name, [False, False], [True, True])
+    tensors[-1][5, 0] = torch.distributed.get_rank() // 3
+    with pytest.raises(RuntimeError, match=f"::{name}: target differs among the ranks"):
+        function(*distribute(grid, tensors, [*placements[:-1], None]))
+    with pytest.raises(ValueError, match=f"::{name}: temperature is 0"):
+        function(*distribute(grid, sample.tensors(), placements), temperature=0)
+    run(name, grid, sample, placements)
+
+
 def test_the_weight_stays_though_it_is_the_smaller_operand(mesh):
     sample = Sample((64, 4), (8, 4), Target((64,), 8))
     _, forward, _ = run("linear_cross_entropy", mesh, sample, [[S0], [S0], [R]])
@@ -333,12 +419,12 @@ def test_shapes_that_fit_on_some_ranks_only_are_refused_on_all(mesh):
 
 @pytest.mark.parametrize(
     "name",
-    ["softmax", "log_softmax", "rms_norm", "add_rms_norm", "cross_entropy", "linear_cross_entropy"],
+    ["softmax", "log_softmax", "rms_norm", "add_rms_norm", *(op.name for op in OPS if op.widens)],
 )
 def test_split_rows_round_as_whole_ones_do(name, grid):
     def on_shards(function, tensors, kwargs, _grad):
         placements = [[R, Shard(t.dim() - 1) if is_floating(t) else R] for t in tensors]
-        if name == "linear_cross_entropy":
+        if op.multiplies:
             placements[:2] = [R, R], [R, S0]
         found = differentiate(function, distribute(grid, tensors, placements), kwargs, spread_like)
         return [t.full_tensor() for t in found]
@@ -356,7 +442,10 @@ def every_op(x, weight, projection, table, target):
     mixed = ops.log_softmax(ops.add(ops.swiglu(normed, total), ops.softmax(x)))
     hidden = ops.swiglu_packed(ops.rope(mixed, table, table))
     loss = ops.linear_cross_entropy(hidden, projection, target, label_smoothing=0.1)
-    return loss + ops.cross_entropy(mixed, target)
+    scored = ops.token_log_probs(mixed, target, temperature=0.5)
+    projected = ops.linear_token_log_probs(hidden, projection, target, bias=projection[:, 0])
+    by_token = scored.entropy * projected.log_probs + projected.logsumexp
+    return loss + ops.cross_entropy(mixed, target, z_loss=0.5) + by_token
 
 
 def test_compiled(grid):

@@ -52,6 +52,9 @@ class EveryOp(torch.nn.Module):
         target = x.argmax(-1)
         losses = ops.cross_entropy(logits, target, reduction="none")
         loss = ops.linear_cross_entropy(logits, weight.diag(), target, label_smoothing=0.5)
+        scored = ops.token_log_probs(logits, target, temperature=0.5)
+        projected = ops.linear_token_log_probs(x, weight.diag(), target, bias=weight, softcap=3.0)
+        losses = losses + scored.entropy + projected.log_probs * projected.logsumexp
         mixed = logits * losses[..., None] / loss
         return ops.softmax(ops.softmax(mixed.transpose(0, 1), dim=1))
 
@@ -94,6 +97,14 @@ def test_opcheck(op, device):
     for func, args in recorder.calls:
         if func is not op.overload:
             torch.library.opcheck(func, [a.detach() if torch.is_tensor(a) else a for a in args])
+
+
+@every_device
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_token_log_probs"])
+def test_opcheck_with_a_bias(name, device):
+    op = BY_NAME[name]
+    tensors = leaves(Sample(*op.typical.shapes, (7,)).tensors(device=device))
+    torch.library.opcheck(op.overload, tensors, {"softcap": 2.5})
 
 
 @every_device
@@ -227,7 +238,9 @@ def test_autocast(device):
         target = x.argmax(-1)
         assert ops.cross_entropy(short, target).dtype == torch.float32
         loss = ops.linear_cross_entropy(x, weight.diag(), target)
+        scored = ops.linear_token_log_probs(x, weight.diag(), target, bias=weight)
     assert_same(loss, ops.linear_cross_entropy(short, short_weight.diag(), target))
+    assert_same(scored, ops.linear_token_log_probs(short, short_weight.diag(), target, bias=weight))
 
 
 def test_make_fx_traces_forward_and_backward_with_symbolic_sizes():

@@ -81,6 +81,32 @@ LOSSES = pytest.mark.parametrize("op", [op for op in OPS if op.widens], ids=str)
 
 
 @LOSSES
+def test_scales_that_are_out_of_range(op, device):
+    with torch.device("cpu"):
+        tensors = op.typical.tensors(device=device)
+    bad = (
+        {"softcap": [0.0, 1e10], "z_loss": []}
+        if op.is_loss
+        else {"softcap": [0.0], "temperature": [0.0]}
+    )
+    for name, values in bad.items():
+        for value in (*values, -1.0, float("inf"), float("nan")):
+            with pytest.raises(ValueError, match=f"::{op}: {name} is .* Pass a"):
+                op.function(*tensors, **{name: value})
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op.multiplies], ids=str)
+def test_a_bias_that_does_not_fit(op, device):
+    with torch.device("cpu"):
+        tensors = op.typical.tensors(device=device)
+    for shape in ((), (1,), (1, 7)):
+        with pytest.raises(RuntimeError, match=rf"::{op}: bias has .* Give bias the shape \[7\]"):
+            op.function(*tensors, torch.empty(shape))
+    with pytest.raises(RuntimeError, match=f"::{op}: bias has dtype torch.float64"):
+        op.function(*tensors, torch.empty(7, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if op.is_loss], ids=str)
 def test_loss_options_and_target_shape(op, device):
     with torch.device("cpu"):
         *operands, target = op.typical.tensors(device=device)

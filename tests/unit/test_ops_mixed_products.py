@@ -1,4 +1,4 @@
-"""`linear_cross_entropy` with 16-bit operands and float32 products, as it runs on CUDA.
+"""The ops that project, with 16-bit operands and float32 products, as they run on CUDA.
 
 Only CUDA has `addmm` with an `out_dtype`. Here the CPU gets one that takes the same arguments.
 """
@@ -6,7 +6,15 @@ Only CUDA has `addmm` with an `out_dtype`. Here the CPU gets one that takes the 
 import pytest
 import torch
 
-from tests.op_table import BY_NAME, Sample, Target, assert_matches_float64, extreme_calls, upstream
+from tests.op_table import (
+    BY_NAME,
+    Sample,
+    Target,
+    assert_matches_float64,
+    extreme_calls,
+    upstream,
+    upstreams,
+)
 
 OP = BY_NAME["linear_cross_entropy"]
 pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -18,11 +26,13 @@ def products():
 
     class Products(list):
         rounds = False
+        multiplications = 0
 
     def addmm(total, a, b, out_dtype, *, beta=1, alpha=1, out):
         assert a.dtype == b.dtype and a.itemsize == 2
         assert total.dtype == out.dtype == out_dtype == torch.float32
         calls.append(beta)
+        calls.multiplications += a.numel() * b.size(1)
         product = alpha * (a.float() @ b.float())
         product = product.to(a.dtype) if calls.rounds else product
         return out.copy_(product if beta == 0 else product + beta * total)
@@ -34,9 +44,20 @@ def products():
 
 
 def mixed_passes(_function, tensors, options, grad):
-    shape = tensors[-1].shape if options.get("reduction") == "none" else ()
+    shape = tensors[2].shape if options.get("reduction") == "none" else ()
     run = torch.ops.dtensor_rules_local.linear_cross_entropy_mixed
-    return run(grad(torch.empty(shape)), *tensors, **options)
+    return [t for t in run(grad(torch.empty(shape)), *tensors, **options) if t is not None]
+
+
+def mixed_log_probs(_function, tensors, options, grad):
+    operands = [*tensors, None][:4]
+    scoring = options.get("temperature", 1.0), options.get("softcap"), -100
+    forward = torch.ops.dtensor_rules.linear_token_log_probs_forward
+    *results, normalizers = forward(*operands, *scoring)
+    grads = torch.ops.dtensor_rules_local.linear_token_log_probs_mixed_backward(
+        *upstreams(results, grad), *operands, *scoring, normalizers, len(tensors[1]), 0, [True] * 3
+    )
+    return [*results, *(t for t in grads if t is not None)]
 
 
 def check(tensors, options, grad=upstream):
@@ -47,6 +68,28 @@ def test_values_and_gradients(dtype, products):
     for sample in (OP.typical, *OP.samples):
         check(sample.tensors(dtype), sample.kwargs)
     assert set(products) == {0, 1}
+
+
+def test_log_probs(dtype, products):
+    op = BY_NAME["linear_token_log_probs"]
+    for sample in (op.typical, *op.samples):
+        tensors = sample.tensors(dtype)
+        assert_matches_float64(op, tensors, sample.kwargs, run=mixed_log_probs, mixed=True)
+    assert set(products) == {0, 1}
+
+
+def test_what_raises_the_gradient_of_a_logit_stays_within_float16(dtype, products):
+    hidden, weight, target = OP.typical.tensors(dtype)
+    check([hidden, weight, target, torch.full((7,), 8.0)], {"z_loss": 1.0})
+    op, cold = BY_NAME["linear_token_log_probs"], [hidden / 16, weight / 16, target]
+    assert_matches_float64(op, cold, {"temperature": 1 / 256}, run=mixed_log_probs, mixed=True)
+
+
+@pytest.mark.parametrize(("reduction", "count"), [("mean", 3), ("sum", 3), ("none", 4)])
+def test_how_many_products_it_takes(reduction, count, dtype, products):
+    tensors = OP.typical.tensors(dtype)
+    mixed_passes(None, tensors, {"reduction": reduction}, upstream)
+    assert products.multiplications == count * tensors[0].numel() * len(tensors[1])
 
 
 def test_extreme_and_infinite_inputs(dtype, products):

@@ -14,7 +14,6 @@ from tests.op_table import (
     BY_NAME,
     DEVICES,
     DTYPES,
-    LOSS_OPTIONS,
     OPS,
     Sample,
     Target,
@@ -202,23 +201,101 @@ LOSSES = pytest.mark.parametrize("op", [op for op in OPS if op.widens], ids=str)
 
 
 @LOSSES
-@pytest.mark.parametrize("options", LOSS_OPTIONS, ids=str)
-def test_ignored_tokens(op, options, device):
+def test_ignored_tokens(op, device):
     *operands, target = op.typical.tensors(device=device)
-    assert_matches_float64(op, [*operands, torch.full_like(target, -100)], options)
-    assert_matches_float64(op, [*operands, target.clamp_min(2)], {**options, "ignore_index": 2})
+    for options in op.options:
+        assert_matches_float64(op, [*operands, torch.full_like(target, -100)], options)
+        assert_matches_float64(op, [*operands, target.clamp_min(2)], {**options, "ignore_index": 2})
+
+
+@pytest.mark.parametrize("name", ["token_log_probs", "linear_token_log_probs"])
+@pytest.mark.parametrize("used", [0, 1, 2])
+def test_log_probs_with_one_result_used(name, used, device):
+    op = BY_NAME[name]
+    tensors = op.typical.tensors(torch.float64, device)
+    actual, expected = (
+        differentiate(lambda *t, f=f: f(*t, softcap=2.0)[used].sum(), tensors, {}, upstream)
+        for f in (op.function, op.reference)
+    )
+    torch.testing.assert_close(actual, expected)
+    assert op.function(*tensors)._fields[used] == ("log_probs", "entropy", "logsumexp")[used]
+
+
+@LOSSES
+@every_dtype
+def test_masked_classes_leave_everything_finite(op, dtype, device):
+    # The bias masks all of the first tile.
+    shapes = [(5, 4), (2200, 4)] if op.multiplies else [(5, 2200)]
+    tensors = Sample(*shapes, Target((5,), 3), *[(2200,)] * op.multiplies).tensors(dtype, device)
+    tensors[len(shapes)] += 1500 * (tensors[len(shapes)] >= 0)
+    masked = tensors[-1 if op.multiplies else 0]
+    masked[..., :1500] = masked[..., 1600::3] = -math.inf
+    for options in op.options:
+        if not options.get("label_smoothing"):
+            assert_matches_float64(op, tensors, options)
+            found = differentiate(op.function, tensors, options, upstream)
+            assert all(t.isfinite().all() for t in found)
+
+
+def test_log_probs_do_not_read_an_ignored_token(device):
+    logits = torch.tensor([[math.nan, 1], [-math.inf, -math.inf], [math.inf, 0]], device=device)
+    target = torch.full((3,), -100, device=device)
+    for found in differentiate(ops.token_log_probs, [logits, target], {}, torch.ones_like):
+        assert torch.equal(found, torch.zeros_like(found))
+
+
+@pytest.mark.parametrize("temperature", [1e-6, 0.01, 1e4])
+@pytest.mark.parametrize("softcap", [None, 1e6])
+def test_log_probs_at_any_temperature(temperature, softcap, device):
+    """The logits scale with it, so the distribution stays as it is."""
+    logits, target = Sample((6, 70), Target((6,), 70)).tensors(device=device)
+    options = {"temperature": temperature, "softcap": softcap}
+    assert_matches_float64(BY_NAME["token_log_probs"], [logits * temperature, target], options)
+
+
+@pytest.mark.parametrize("name", ["token_log_probs", "linear_token_log_probs"])
+def test_a_confident_token_keeps_its_digits(name, device):
+    """Its probability rounds to 1 in float32."""
+    logits = torch.randn(5, 70, device=device)
+    logits[:, 3] = torch.linspace(15, 35, 5)
+    op, target = BY_NAME[name], torch.full((5,), 3, device=device)
+    found = op.function(logits, *[torch.eye(70, device=device)] * op.multiplies, target)
+    drops = torch.cat([logits[:, :3], logits[:, 4:]], 1).double() - logits[:, 3:4]
+    rest = drops.exp().sum(1)
+    entropy = rest.log1p() - (drops * drops.exp()).sum(1) / (1 + rest)
+    for actual, exact in zip(found, (-rest.log1p(), entropy), strict=False):
+        torch.testing.assert_close(actual.double(), exact, rtol=1e-5, atol=0)
+
+
+def test_a_low_temperature_makes_no_logit_overflow(device):
+    info = torch.finfo(torch.float32)
+    logits = torch.tensor([[info.min] * 4, [info.min, info.min, 1, 1]], device=device)
+    target = torch.tensor([0, 3], device=device)
+    log_probs, entropy, _ = ops.token_log_probs(logits, target, temperature=0.5)
+    assert entropy.tolist() == (-log_probs).tolist() == pytest.approx([math.log(4), math.log(2)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_cap_is_accurate_over_its_range(dtype, device):
+    """The logsumexp of one class is its capped logit."""
+    magnitudes = torch.logspace(-12, 2, 50_000, dtype=dtype, device=device)
+    logits = torch.cat([magnitudes, -magnitudes])
+    target = torch.zeros_like(logits, dtype=torch.int64)
+    found = ops.token_log_probs(logits[:, None], target, softcap=1.0).logsumexp
+    exact = logits.double().tanh()
+    torch.testing.assert_close(found.double(), exact, rtol=4 * torch.finfo(dtype).eps, atol=0)
 
 
 @LOSSES
 def test_loss_of_large_logits(op, device):
     first, *rest = op.typical.tensors(torch.float64, device)
-    assert_matches_float64(op, [first * 1e4, *rest], {"reduction": "none"})
+    assert_matches_float64(op, [first * 1e4, *rest], {"reduction": "none"} if op.is_loss else {})
 
 
-@pytest.mark.parametrize("trained", [(0,), (1,), (0, 1)], ids=str)
+@pytest.mark.parametrize("trained", [(0,), (1,), (3,), (0, 1, 3)], ids=str)
 def test_linear_cross_entropy_runs_backward_again_on_a_kept_graph(trained, device):
     op = BY_NAME["linear_cross_entropy"]
-    tensors = op.typical.tensors(torch.float64, device)
+    tensors = Sample(*op.typical.shapes, (7,)).tensors(torch.float64, device)
     leaves = [tensors[i].requires_grad_() for i in trained]
     expected = torch.autograd.grad(op.reference(*tensors) * 3, leaves)
     loss = op.function(*tensors) * 3
@@ -226,11 +303,26 @@ def test_linear_cross_entropy_runs_backward_again_on_a_kept_graph(trained, devic
         torch.testing.assert_close(torch.autograd.grad(loss, leaves, **options), expected)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_linear_cross_entropy_never_holds_all_the_logits(reduction):
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_token_log_probs"])
+@short_dtypes
+def test_a_float32_bias(name, dtype, device):
+    hidden, weight, target = BY_NAME[name].typical.tensors(dtype, device)
+    bias = torch.randn(7, device=device)
+    assert_matches_float64(BY_NAME[name], [hidden, weight, target, bias], {})
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (ops.linear_cross_entropy, {}),
+        (ops.linear_cross_entropy, {"reduction": "none"}),
+        (ops.linear_token_log_probs, {}),
+    ],
+)
+def test_a_projection_never_holds_all_the_logits(function, options):
     tensors = Sample((1024, 8), (4096, 8), Target((1024,), 4096)).tensors()
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
-        differentiate(ops.linear_cross_entropy, tensors, {"reduction": reduction}, upstream)
+        differentiate(function, tensors, options, upstream)
     largest = max(e.self_cpu_memory_usage for e in profile.events() if e.name == "aten::empty")
     assert 0 < largest <= 1024 * 4096 * 4 / 4
 

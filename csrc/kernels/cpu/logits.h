@@ -20,24 +20,23 @@ struct Statistics {
   Vec<T> total;
 };
 
+template <typename T, typename Line>
+Vec<T> peak_of(const Line& line, const T* x) {
+  return max(splat<T>(kLowest<T>),
+             max_of<T>(line, [&](int64_t i, auto count) { return load(x + line.at(i), count); }));
+}
+
 // Calls `keep(index, exponentials, count)` on the way.
-template <typename T, typename Line, typename Keep>
-Statistics<T> line_statistics(const Line& line, const T* x, const Keep& keep) {
-  const Vec<T> peak =
-      max(splat<T>(kLowest<T>),
-          max_of<T>(line, [&](int64_t i, auto count) { return load(x + line.at(i), count); }));
+template <typename T, typename Line, typename Keep = Unused>
+Statistics<T> line_statistics(const Line& line, const T* x, const Keep& keep = {}) {
+  const Vec<T> peak = peak_of(line, x);
   const Vec<T> total = line.finish_sum(line.map_sum(
       [&](int64_t i, auto count) {
         prefetch(x, line.at(i + line.size));
-        return exp_of_bounded<T>(load(x + line.at(i), count) - peak);
+        return fill_after<T>(exp_of_bounded<T>(load(x + line.at(i), count) - peak), count, 0);
       },
       keep));
   return {peak, total};
-}
-
-template <typename T, typename Line>
-Statistics<T> line_statistics(const Line& line, const T* x) {
-  return line_statistics(line, x, [](int64_t /*index*/, Vec<T> /*value*/, auto /*count*/) {});
 }
 
 }  // namespace dtensor_rules::kernels::CPU_CAPABILITY

@@ -117,6 +117,10 @@ R fold_blocks(int64_t end, int64_t step, R identity, const Combine& combine, con
 inline constexpr auto kPlus = [](auto a, auto b) { return a + b; };
 inline constexpr int kChains = 4;
 
+struct Unused {
+  void operator()(int64_t /*index*/, auto /*value*/, auto /*count*/) const {}
+};
+
 // `size` adjacent elements, visited a vector at a time as `f(index, count)`.
 template <typename T>
 struct Row {
@@ -160,17 +164,18 @@ struct Row {
     return whole < size ? combine(total, f(whole, static_cast<int>(size - whole))) : total;
   }
 
-  // The sum of `compute`, whose values `use` also gets, as in `map`.
-  template <typename Compute, typename Use>
-  [[nodiscard]] Vec<T> map_sum(const Compute& compute, const Use& use) const {
+  // The sum of `compute`, whose values `use` also gets, as in `map`. They are zero past `count`.
+  template <typename Compute, typename Use = Unused>
+  [[nodiscard]] auto map_sum(const Compute& compute, const Use& use = {}) const {
+    using Sum = decltype(compute(0, Full{}));
     constexpr int64_t kSpan = 32 * kLanes<T>;
-    return fold_blocks(size, kSpan, Vec<T>{}, kPlus, [&](int64_t first) {
-      Vec<T> sum{};
+    return fold_blocks(size, kSpan, Sum{}, kPlus, [&](int64_t first) {
+      Sum sum{};
       Row{min(kSpan, size - first)}.map(
           [&](int64_t i, auto count) { return compute(first + i, count); },
-          [&](int64_t i, Vec<T> value, auto count) {
+          [&](int64_t i, Sum value, auto count) {
             use(first + i, value, count);
-            sum += fill_after<T>(value, count, 0);
+            sum = sum + value;
           });
       return sum;
     });
