@@ -52,8 +52,8 @@ def _row(settings: Settings, case: str, op: Op, sample: Sample, dtype: torch.dty
     backend = "aot_eager" if settings.quick else "inductor"
     functions = {
         "ours": op.function,
-        "eager": op.reference,
-        backend: torch.compile(op.reference, backend=backend, fullgraph=True, dynamic=False),
+        "eager": op.peer,
+        backend: torch.compile(op.peer, backend=backend, fullgraph=True, dynamic=False),
     }
     if settings.device == "cuda" and (liger := _liger(op)):
         functions["liger"] = liger

@@ -1,4 +1,4 @@
-"""The time and memory of `linear_cross_entropy`, forward plus backward."""
+"""The time and memory of the ops that project, forward plus backward."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from benchmarks.harness import Row, Settings, assert_close, peak_memory, race
 from benchmarks.kernels import training_step
-from tests.op_table import BY_NAME
+from tests.op_table import BY_NAME, Op
 
 OP = BY_NAME["linear_cross_entropy"]
 
@@ -20,17 +20,27 @@ def operands(settings: Settings) -> tuple[str, list[torch.Tensor]]:
         return f"{tokens}x{width}x{classes}", [hidden, weight, torch.randint(classes, (tokens,))]
 
 
-def run(settings: Settings) -> Iterator[Row]:
-    functions: dict[str, Callable[..., torch.Tensor]] = {"ours": OP.function, "eager": OP.reference}
-    if hasattr(torch.nn, "LinearCrossEntropyOptions"):
-        options = torch.nn.LinearCrossEntropyOptions()
-        functions["chunked"] = partial(F.linear_cross_entropy, options=options)
+def _rows(
+    settings: Settings, op: Op, peers: dict[str, Callable[..., object]], timed: str
+) -> Iterator[Row]:
+    """`timed` is the one peer in time."""
     sizes, tensors = operands(settings)
-    steps = {name: training_step(OP, f, tensors, {}) for name, f in functions.items()}
+    if not settings.wants(case := f"{op} {sizes}"):
+        return
+    functions = {"ours": op.function, "eager": op.peer, **peers}
+    steps = {name: training_step(op, f, tensors, {}) for name, f in functions.items()}
     expected = steps["eager"]()
     for name in steps.keys() - {"eager"}:
         assert_close(steps[name](), expected, name)
-    yield Row(f"{sizes} memory", {n: peak_memory(settings, s) for n, s in steps.items()}, 1.0)
-    # Eager is no peer in time, since it pays for that with all the logits.
-    del steps["eager"]
-    yield Row(f"{sizes} time", race(settings, steps, rounds=3), 1.0)
+    yield Row(f"{case} memory", {n: peak_memory(settings, s) for n, s in steps.items()}, 1.0)
+    racing = {name: step for name, step in steps.items() if name in ("ours", timed)}
+    yield Row(f"{case} time", race(settings, racing, rounds=5), 1.0)
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    peers: dict[str, Callable[..., object]] = {}
+    if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        options = torch.nn.LinearCrossEntropyOptions()
+        peers["chunked"] = partial(F.linear_cross_entropy, options=options)
+    yield from _rows(settings, OP, peers, "chunked")
+    yield from _rows(settings, BY_NAME["linear_token_log_probs"], {}, "eager")

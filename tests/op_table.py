@@ -68,6 +68,8 @@ class Op:
     traffic: float = 0
     # How many leading arguments get a gradient in the benchmarks, if not all.
     trained: int | None = None
+    # What the benchmarks race against, if the reference takes more care than users would.
+    plain: Callable | None = None
 
     @property
     def function(self):
@@ -78,6 +80,10 @@ class Op:
             return function(hidden, weight, target, bias=bias, **options)
 
         return with_bias if self.multiplies else function
+
+    @property
+    def peer(self):
+        return self.plain or self.reference
 
     @property
     def is_loss(self):
@@ -163,6 +169,17 @@ def _token_log_probs(logits, target, temperature=1.0, softcap=None, ignore_index
     peak = scores.detach().amax(-1).nan_to_num(torch.nan, torch.nan, 0)
     logsumexp = peak + (scores - peak[..., None]).logsumexp(-1)
     return tuple(torch.where(counts, result, 0) for result in (picked, entropy, logsumexp))
+
+
+def _plain_log_probs(logits, target, temperature=1.0, softcap=None):
+    """With the fewest passes that aten allows. Masked classes make it NaN."""
+    scores = _capped(logits, softcap)
+    scores = scores if temperature == 1 else scores / temperature
+    log_probs, index = scores.log_softmax(-1), target.clamp_min(0)[..., None]
+    picked = log_probs.gather(-1, index)[..., 0]
+    entropy = -(log_probs.exp() * log_probs).sum(-1)
+    results = picked, entropy, scores.gather(-1, index)[..., 0] - picked
+    return tuple(result * (target >= 0) for result in results)
 
 
 def _linear(reference):
@@ -383,6 +400,7 @@ OPS = (
         widens=True,
         timed=(_logits(512, 32000), _logits(301, 50257, temperature=0.7, softcap=30.0)),
         traffic=3,
+        plain=_plain_log_probs,
     ),
     Op(
         "linear_token_log_probs",
@@ -397,6 +415,7 @@ OPS = (
         ),
         widens=True,
         multiplies=True,
+        plain=_linear(_plain_log_probs),
     ),
 )
 BY_NAME = {op.name: op for op in OPS}
