@@ -172,6 +172,16 @@ def test_rms_norm_takes_a_float32_weight(dtype, width, device):
     assert_matches_float64(BY_NAME["rms_norm"], [x, torch.randn(width, device=device)], {})
 
 
+@short_dtypes
+def test_float32_rounds_to_16_bits_as_in_aten(dtype, device):
+    """Every upper half, with the lower halves around a tie, and so the NaNs that could wrap."""
+    upper = torch.arange(-(2**15), 2**15, dtype=torch.int32, device=device) * 2**16
+    lower = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32, device=device)
+    weight = (upper[:, None] + lower).view(torch.float32).flatten()
+    found = ops.rms_norm(torch.ones_like(weight, dtype=dtype), weight, 0.0)
+    torch.testing.assert_close(found, weight.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
 def test_rms_norm_with_a_frozen_weight(device):
     x, weight = BY_NAME["rms_norm"].typical.tensors(device=device)
     _, expected, _ = differentiate(ops.rms_norm, [x, weight], {}, upstream)

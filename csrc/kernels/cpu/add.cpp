@@ -26,8 +26,8 @@ void add_segment(const AddArgs& args, int64_t row, int64_t col, int64_t length) 
   const Vec<T> a_first = a_varies ? Vec<T>{} : splat<T>(load(a, 1)[0]);
   const Vec<T> b_first = b_varies ? Vec<T>{} : splat<T>(load(b, 1)[0]);
   const auto sum = [&](int64_t i, auto count) {
-    prefetch(a + i, kAhead);
-    prefetch(b + i, kAhead);
+    prefetch(a + i, kAhead, count);
+    prefetch(b + i, kAhead, count);
     const Vec<T> left = a_varies ? load(a + i, count) : a_first;
     const Vec<T> right = b_varies ? load(b + i, count) : b_first;
     return left + right;
@@ -35,7 +35,7 @@ void add_segment(const AddArgs& args, int64_t row, int64_t col, int64_t length) 
   if (length >= kStreamedLength && args.extents.rows * args.extents.sizes[0] >= kStreamedResult) {
     stream_row(out, length, sum);
   } else {
-    Row<T>{length}.for_each([&](int64_t i, auto count) { store(out + i, sum(i, count), count); });
+    Row<T>{length}.write(out, sum);
   }
 }
 

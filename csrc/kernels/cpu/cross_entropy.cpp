@@ -64,8 +64,9 @@ void one_row(const LogitStatisticsArgs& args, int64_t index) {
   LogitStatistics<A> line{};
   if (!is_skipped(args.piece, args.options, index)) {
     const Vec<T> peak = scores.of(peak_of(row, x));
-    const Sums<T> sums = row.map_sum([&](int64_t i, auto count) {
-      prefetch(x + i, args.piece.logits.stride);
+    const int64_t next = args.piece.logits.stride;
+    const Sums<T> sums = row.fold(Sums<T>{}, kPlus, [&](int64_t i, auto count) {
+      prefetch(x + i, next, count);
       const Vec<T> drop =
           fill_after<T>(scores.drop(scores(i, count), peak), count, ExpConstants<A>::kLowest);
       const Vec<T> share = exp_of_clamped<T>(drop);
@@ -98,8 +99,8 @@ void one_row(const CrossEntropyBackwardArgs& args, int64_t index) {
   const Scores<T, kForm> scores(x, args.options);
   const TokenGradient<A> token = token_gradient<A>(args, index);
   const auto gradient = [&](int64_t i, auto count, A shift) {
-    prefetch(x + i, kAhead);
-    prefetch(grad_x + i, kAhead);
+    prefetch(x + i, kAhead, count);
+    prefetch(grad_x + i, kAhead, count);
     const Vec<T> score = scores(i, count);
     // Logits that are computed again may round above the peak that forward found.
     const Vec<T> drop =
@@ -114,9 +115,8 @@ void one_row(const CrossEntropyBackwardArgs& args, int64_t index) {
   // The loop may overwrite the target's logit.
   const int64_t target = target_column(args.piece, index);
   const Vec<T> at_target = target < 0 ? Vec<T>{} : gradient(target, 1, token.shift + token.pull);
-  Row<T>{args.piece.cols}.map(
-      [&](int64_t i, auto count) { return gradient(i, count, token.shift); },
-      [&](int64_t i, Vec<T> value, auto count) { store(grad_x + i, value, count); });
+  Row<T>{args.piece.cols}.write(
+      grad_x, [&](int64_t i, auto count) { return gradient(i, count, token.shift); });
   if (target >= 0) {
     store(grad_x + target, at_target, 1);
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cpu/simd.h"
 
 namespace dtensor_rules::kernels::CPU_CAPABILITY {
@@ -66,14 +68,20 @@ struct Reduced {
 
 // Adding kRounder leaves the biased exponent of 2^(n - 1) in the low bits. It is 0, which encodes
 // zero, at kLowest, and still finite at kHighest.
-template <typename A>
+//
+// Unless `kExact`, float32 takes ln 2 in one fused step. That costs a twentieth of what rounding x
+// does, so it serves where x is a difference or the result has 16 bits.
+template <typename A, bool kExact>
 Reduced<A> reduce_exponent(Vec<A> x) {
   using C = ExpConstants<A>;
   constexpr auto kLog2E = static_cast<A>(0x1.71547652b82fep0);
   const Vec<A> rounded = (x * kLog2E) + C::kRounder;
   const Vec<A> n = rounded - C::kRounder;
-  return {(x - (n * C::kLn2High)) - (n * C::kLn2Low),
-          bit_cast<Vec<A>>(bit_cast<typename C::Bits>(rounded) << C::kFractionBits)};
+  constexpr bool kFused = kIsa != Isa::kPortable;
+  const Vec<A> r = !kExact && kFused && std::is_same_v<A, float>
+                       ? x - (n * (C::kLn2High + C::kLn2Low))
+                       : (x - (n * C::kLn2High)) - (n * C::kLn2Low);
+  return {r, bit_cast<Vec<A>>(bit_cast<typename C::Bits>(rounded) << C::kFractionBits)};
 }
 
 template <typename T>
@@ -83,21 +91,22 @@ Vec<T> clamp_for_exp(Vec<T> x) {
 
 // e^x for x from kLowest to kHighest, or NaN. Results under 1.5 times the least normal number are
 // zero, since subnormal ones would make every masked logit cost a microcode assist.
-template <typename T>
+template <typename T, bool kExact = false>
 Vec<T> exp_of_clamped(Vec<T> x) {
-  const auto [r, half_power] = reduce_exponent<Acc<T>>(x);
+  const auto [r, half_power] = reduce_exponent<Acc<T>, kExact>(x);
   return twice_exp_series<Acc<T>>(r) * half_power;
 }
 
-// For x up to kHighest.
+// For a difference that is not positive.
 template <typename T>
-Vec<T> exp_of_bounded(Vec<T> x) {
+Vec<T> exp_of_drop(Vec<T> x) {
   return exp_of_clamped<T>(clamp_for_exp<T>(x));
 }
 
 template <typename T>
 Vec<T> exp(Vec<T> x) {
-  return exp_of_bounded<T>(min(splat<T>(ExpConstants<Acc<T>>::kHighest), x));
+  const Vec<T> bounded = min(splat<T>(ExpConstants<Acc<T>>::kHighest), x);
+  return exp_of_clamped<T, sizeof(T) != 2>(clamp_for_exp<T>(bounded));
 }
 
 // The Taylor series of 2 * e^r from its term `kTerm` on, divided by r^kTerm. Unlike the shorter
@@ -119,7 +128,7 @@ Vec<T> tanh(Vec<T> x) {
   using Bits = typename ExpConstants<A>::Bits;
   const Bits sign = bit_cast<Bits>(x) & bit_cast<Bits>(-Vec<A>{});
   const auto magnitude = bit_cast<Vec<A>>(bit_cast<Bits>(x) ^ sign);
-  const auto [r, half_power] = reduce_exponent<A>(clamp_for_exp<T>(magnitude * -2));
+  const auto [r, half_power] = reduce_exponent<A, false>(clamp_for_exp<T>(magnitude * -2));
   const Vec<A> lack = (1 - (2 * half_power)) - ((twice_taylor_series<A, 1>(r) * r) * half_power);
   return bit_cast<Vec<A>>(bit_cast<Bits>(lack / (2 - lack)) | sign);
 }

@@ -30,13 +30,11 @@ Vec<T> peak_of(const Line& line, const T* x) {
 template <typename T, typename Line, typename Keep = Unused>
 Statistics<T> line_statistics(const Line& line, const T* x, const Keep& keep = {}) {
   const Vec<T> peak = peak_of(line, x);
-  const Vec<T> total = line.finish_sum(line.map_sum(
-      [&](int64_t i, auto count) {
-        prefetch(x, line.at(i + line.size));
-        return fill_after<T>(exp_of_bounded<T>(load(x + line.at(i), count) - peak), count, 0);
-      },
-      keep));
-  return {peak, total};
+  const auto share = [&](int64_t i, auto count) {
+    prefetch(x, line.at(i + line.size), count);
+    return fill_after<T>(exp_of_drop<T>(load(x + line.at(i), count) - peak), count, 0);
+  };
+  return {peak, sum_of<T>(line, share, keep)};
 }
 
 }  // namespace dtensor_rules::kernels::CPU_CAPABILITY

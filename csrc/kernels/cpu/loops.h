@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <new>
+#include <type_traits>
 
 #include "kernels/cpu/simd.h"
 #include "kernels/types.h"
@@ -115,21 +116,54 @@ R fold_blocks(int64_t end, int64_t step, R identity, const Combine& combine, con
 }
 
 inline constexpr auto kPlus = [](auto a, auto b) { return a + b; };
-inline constexpr int kChains = 4;
 
 struct Unused {
   void operator()(int64_t /*index*/, auto /*value*/, auto /*count*/) const {}
 };
 
+// Two results of one computation, or where they go.
+template <typename X>
+struct Both {
+  X first;
+  X second;
+};
+
+template <typename T, typename Count>
+void store_at(T* out, int64_t i, Vec<T> value, Count count) {
+  store(out + i, value, count);
+}
+
+template <typename T, typename Count>
+void store_at(Both<T*> out, int64_t i, Both<Vec<T>> value, Count count) {
+  store(out.first + i, value.first, count);
+  store(out.second + i, value.second, count);
+}
+
+template <typename T>
+void store_two_at(T* out, int64_t i, Vec<T> a, Vec<T> b) {
+  store_two(out + i, a, b);
+}
+
+template <typename T>
+void store_two_at(Both<T*> out, int64_t i, Both<Vec<T>> a, Both<Vec<T>> b) {
+  store_two(out.first + i, a.first, b.first);
+  store_two(out.second + i, a.second, b.second);
+}
+
 // `size` adjacent elements, visited a vector at a time as `f(index, count)`.
+//
+// An exponential is a chain too long for the processor to overlap with the next, and the compiler
+// moves no load above a store. So `write` and `fold` compute four vectors before they store any.
 template <typename T>
 struct Row {
+  static constexpr int64_t kStep = kLanes<T>;
+
   int64_t size;
 
   template <typename F>
-  void for_each(const F& f) const {
-    const int64_t whole = size - (size % kLanes<T>);
-    for (int64_t i = 0; i < whole; i += kLanes<T>) {
+  void for_each(const F& f, int64_t first = 0) const {
+    const int64_t whole = size - (size % kStep);
+    for (int64_t i = first; i < whole; i += kStep) {
       f(i, Full{});
     }
     if (whole < size) {
@@ -137,48 +171,40 @@ struct Row {
     }
   }
 
-  // Calls `use(index, compute(index, count), count)`. One exponential is a chain too long for the
-  // processor to overlap with the next, so several are computed before the first is used.
-  template <typename Compute, typename Use>
-  void map(const Compute& compute, const Use& use) const {
-    constexpr int64_t kStep = kLanes<T>;
-    int64_t i = 0;
-    for (; i + (kChains * kStep) <= size; i += kChains * kStep) {
-      [&]<int... kChain>(std::integer_sequence<int, kChain...>) {
-        const decltype(compute(i, Full{})) values[] = {compute(i + (kChain * kStep), Full{})...};
-        (use(i + (kChain * kStep), values[kChain], Full{}), ...);
-      }(std::make_integer_sequence<int, kChains>{});
+  // Stores `compute(index, count)` in `out`, a pointer or Both.
+  template <typename Out, typename Compute>
+  void write(Out out, const Compute& compute) const {
+    const int64_t grouped = size - (size % (4 * kStep));
+    for (int64_t i = 0; i < grouped; i += 4 * kStep) {
+      const auto [a, b, c, d] = four(compute, i);
+      store_two_at(out, i, a, b);
+      store_two_at(out, i + (2 * kStep), c, d);
     }
-    for (; i < size; i += kStep) {
-      const int count = static_cast<int>(min(kStep, size - i));
-      use(i, compute(i, count), count);
-    }
+    for_each([&](int64_t i, auto count) { store_at(out, i, compute(i, count), count); }, grouped);
   }
 
-  // Lane by lane. Past `count`, `f` must give the identity.
-  template <typename R, typename Combine, typename F>
-  [[nodiscard]] R fold(R identity, const Combine& combine, const F& f) const {
-    const int64_t whole = size - (size % kLanes<T>);
-    const R total =
-        fold_blocks(whole, kLanes<T>, identity, combine, [&](int64_t i) { return f(i, Full{}); });
-    return whole < size ? combine(total, f(whole, static_cast<int>(size - whole))) : total;
-  }
-
-  // The sum of `compute`, whose values `use` also gets, as in `map`. They are zero past `count`.
-  template <typename Compute, typename Use = Unused>
-  [[nodiscard]] auto map_sum(const Compute& compute, const Use& use = {}) const {
-    using Sum = decltype(compute(0, Full{}));
-    constexpr int64_t kSpan = 32 * kLanes<T>;
-    return fold_blocks(size, kSpan, Sum{}, kPlus, [&](int64_t first) {
-      Sum sum{};
-      Row{min(kSpan, size - first)}.map(
-          [&](int64_t i, auto count) { return compute(first + i, count); },
-          [&](int64_t i, Sum value, auto count) {
-            use(first + i, value, count);
-            sum = sum + value;
-          });
-      return sum;
+  // Lane by lane. Past `count`, `compute` must give the identity. `use(index, value, count)` gets
+  // each of its values.
+  template <typename R, typename Combine, typename Compute, typename Use = Unused>
+  [[nodiscard]] R fold(R identity, const Combine& combine, const Compute& compute,
+                       const Use& use = {}) const {
+    const int64_t grouped = size - (size % (4 * kStep));
+    R total = fold_blocks(grouped, 4 * kStep, identity, combine, [&](int64_t i) {
+      const auto [a, b, c, d] = four(compute, i);
+      use(i, a, CountOf<0>{});
+      use(i + kStep, b, CountOf<1>{});
+      use(i + (2 * kStep), c, CountOf<2>{});
+      use(i + (3 * kStep), d, CountOf<3>{});
+      return combine(combine(a, b), combine(c, d));
     });
+    for_each(
+        [&](int64_t i, auto count) {
+          const R value = compute(i, count);
+          use(i, value, count);
+          total = combine(total, value);
+        },
+        grouped);
+    return total;
   }
 
   // From the result of `fold` to the result of the whole row, in every lane.
@@ -192,6 +218,19 @@ struct Row {
   // Where `index` lies in an operand, and in a scratch buffer.
   static int64_t at(int64_t index) { return index; }
   static int64_t packed_at(int64_t index) { return index; }
+
+ private:
+  template <int kPlace>
+  using CountOf = std::conditional_t<kPlace * kStep * sizeof(T) % 64 == 0, Full, Following>;
+
+  template <typename Compute>
+  static auto four(const Compute& compute, int64_t i) {
+    struct Four {
+      decltype(compute(i, Full{})) a, b, c, d;
+    };
+    return Four{compute(i, CountOf<0>{}), compute(i + kStep, CountOf<1>{}),
+                compute(i + (2 * kStep), CountOf<2>{}), compute(i + (3 * kStep), CountOf<3>{})};
+  }
 };
 
 // Stores `compute(index, count)` around the caches, which saves reading the memory first. That pays
@@ -217,9 +256,9 @@ void stream_row(T* out, int64_t size, const Compute& compute) {
     _mm_sfence();
   }
 #endif
-  Row<T>{size - i}.for_each([&](int64_t j, auto count) {
-    prefetch(out + i + j, kAhead);
-    store(out + i + j, compute(i + j, count), count);
+  Row<T>{size - i}.write(out + i, [&](int64_t j, auto count) {
+    prefetch(out + i + j, kAhead, count);
+    return compute(i + j, count);
   });
 }
 
@@ -230,28 +269,19 @@ struct Columns {
   int64_t pitch;
   Count count;
 
-  template <typename F>
-  void for_each(const F& f) const {
+  template <typename Out, typename Compute>
+  void write(Out* out, const Compute& compute) const {
     for (int64_t i = 0; i < size; ++i) {
-      f(i, count);
+      store(out + at(i), compute(i, count), count);
     }
   }
 
-  template <typename Compute, typename Use>
-  void map(const Compute& compute, const Use& use) const {
-    for_each([&](int64_t i, Count lanes) { use(i, compute(i, lanes), lanes); });
-  }
-
-  template <typename R, typename Combine, typename F>
-  [[nodiscard]] R fold(R identity, const Combine& combine, const F& f) const {
-    return fold_blocks(size, 1, identity, combine, [&](int64_t i) { return f(i, count); });
-  }
-
-  template <typename Compute, typename Use>
-  [[nodiscard]] Vec<T> map_sum(const Compute& compute, const Use& use) const {
-    return fold(Vec<T>{}, kPlus, [&](int64_t i, Count lanes) {
-      const Vec<T> value = compute(i, lanes);
-      use(i, value, lanes);
+  template <typename R, typename Combine, typename Compute, typename Use = Unused>
+  [[nodiscard]] R fold(R identity, const Combine& combine, const Compute& compute,
+                       const Use& use = {}) const {
+    return fold_blocks(size, 1, identity, combine, [&](int64_t i) {
+      const R value = compute(i, count);
+      use(i, value, count);
       return value;
     });
   }
@@ -269,9 +299,9 @@ struct Columns {
 };
 
 // The sum or maximum of `f(index, count)` along a Row or down Columns.
-template <typename T, typename Line, typename F>
-Vec<T> sum_of(const Line& line, const F& f) {
-  return line.finish_sum(line.fold(Vec<T>{}, kPlus, f));
+template <typename T, typename Line, typename F, typename Use = Unused>
+Vec<T> sum_of(const Line& line, const F& f, const Use& use = {}) {
+  return line.finish_sum(line.fold(Vec<T>{}, kPlus, f, use));
 }
 
 template <typename T>

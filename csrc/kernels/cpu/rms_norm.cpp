@@ -66,8 +66,10 @@ void forward_row(const RmsNormArgs& args, const Acc<T>* weight, int64_t index) {
   if (args.residual.data != nullptr) {
     const T* residual = row_of<T>(args.residual, index);
     T* sum = row_of<T>(args.sum, index);
-    row.for_each([&](int64_t i, auto count) {
-      store(sum + i, load(x + i, count) + load(residual + i, count), count);
+    row.write(sum, [&](int64_t i, auto count) {
+      prefetch(residual + i, kAhead, count);
+      prefetch(sum + i, kAhead, count);
+      return load(x + i, count) + load(residual + i, count);
     });
     x = sum;
   }
@@ -79,10 +81,11 @@ void forward_row(const RmsNormArgs& args, const Acc<T>* weight, int64_t index) {
   }
   const Acc<T> scale = row_scale<Acc<T>>({squares, 0}, args.in).scale;
   T* out = row_of<T>(args.out, index);
-  row.for_each([&](int64_t i, auto count) {
-    prefetch(given_x + i, args.in.x.stride);
-    prefetch(out + i, kAhead);
-    store(out + i, load(x + i, count) * scale * load(weight + i, count), count);
+  const int64_t next = args.in.x.stride;
+  row.write(out, [&](int64_t i, auto count) {
+    prefetch(given_x + i, next, count);
+    prefetch(out + i, kAhead, count);
+    return load(x + i, count) * scale * load(weight + i, count);
   });
 }
 
@@ -122,17 +125,27 @@ void backward_row(const RmsNormBackwardArgs& args, const Acc<T>* weight, int64_t
   const RowScale<A> by = row_scale<A>(sums, args.in);
   const T* grad_sum = args.grad_sum.data == nullptr ? nullptr : row_of<T>(args.grad_sum, index);
   T* grad_x = row_of<T>(args.grad_x, index);
-  row.for_each([&](int64_t i, auto count) {
-    prefetch(x + i, args.in.x.stride);
-    prefetch(grads + i, args.grad.stride);
-    prefetch(grad_x + i, kAhead);
+  const int64_t next_x = args.in.x.stride;
+  const int64_t next_grads = args.grad.stride;
+  const auto own = [&](int64_t i, auto count) {
+    prefetch(x + i, next_x, count);
+    prefetch(grads + i, next_grads, count);
+    prefetch(grad_x + i, kAhead, count);
     const Vec<T> normed = load(x + i, count) * by.scale;
     const Vec<T> grad = load(grads + i, count);
-    const Vec<T> own = ((grad * load(weight + i, count)) - (normed * by.projection)) * by.scale;
-    store(grad_x + i, grad_sum == nullptr ? own : own + load(grad_sum + i, count), count);
+    const Vec<T> gain = load(weight + i, count);
     if (batch != nullptr) {
       store(batch + i, load(batch + i, count) + (grad * normed), count);
     }
+    return ((grad * gain) - (normed * by.projection)) * by.scale;
+  };
+  if (grad_sum == nullptr) {
+    row.write(grad_x, own);
+    return;
+  }
+  row.write(grad_x, [&](int64_t i, auto count) {
+    prefetch(grad_sum + i, kAhead, count);
+    return own(i, count) + load(grad_sum + i, count);
   });
 }
 

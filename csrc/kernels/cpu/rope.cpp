@@ -17,15 +17,17 @@ void rotate_halves(const RopeArgs& args, const T* x, const W* cos, const W* sin,
   const W* first_sin = sin + (args.transposed ? second : 0);
   const W* second_sin = sin + (args.transposed ? 0 : second);
   const Acc<T> sign = args.transposed ? -1 : 1;
-  Row<T>{half}.for_each([&](int64_t i, auto count) {
-    prefetch(x + (2 * i), kAhead);
-    prefetch(out + (2 * i), kAhead);
+  Row<T>{half}.write(Both<T*>{out, out + half}, [&](int64_t i, auto count) {
+    prefetch(x + i, kAhead, count);
+    prefetch(x + half + i, kAhead, count);
+    prefetch(out + i, kAhead, count);
+    prefetch(out + half + i, kAhead, count);
     const Vec<T> a = load(x + i, count);
     const Vec<T> b = load(x + half + i, count);
     const Vec<T> into_a = b * sign * load(first_sin + i, count);
     const Vec<T> into_b = a * sign * load(second_sin + i, count);
-    store(out + i, (a * load(cos + i, count)) - into_a, count);
-    store(out + half + i, (b * load(cos + second + i, count)) + into_b, count);
+    return Both<Vec<T>>{(a * load(cos + i, count)) - into_a,
+                        (b * load(cos + second + i, count)) + into_b};
   });
 }
 
@@ -39,13 +41,13 @@ void rotate_neighbours(const RopeArgs& args, int64_t length, const T* x, const W
     return full_tables ? load(table + at, count) : load_doubled(table + (at / 2), count);
   };
   const Vec<T> signs = from_lanes<T>([](int i) { return static_cast<Acc<T>>((i % 2 * 2) - 1); });
-  Row<T>{length}.for_each([&](int64_t i, auto count) {
-    prefetch(x + i, kAhead);
-    prefetch(out + i, kAhead);
+  Row<T>{length}.write(out, [&](int64_t i, auto count) {
+    prefetch(x + i, kAhead, count);
+    prefetch(out + i, kAhead, count);
     const Vec<T> value = load(x + i, count);
     const Vec<T> sines = entries(sin, i, count) * signs;
     const Vec<T> turned = transposed ? swap_pairs(value * sines) : swap_pairs(value) * sines;
-    store(out + i, (value * entries(cos, i, count)) + turned, count);
+    return (value * entries(cos, i, count)) + turned;
   });
 }
 

@@ -56,8 +56,13 @@ using Vec = typename VectorOf<T>::Type;
 template <typename T>
 inline constexpr int kLanes = kVectorBytes / sizeof(Acc<T>);
 
-// A count of lanes is `Full{}`, or an int for the end of a row.
+// A count of lanes is `Full{}`, or an int for the end of a row. It is `Following{}` for a full
+// vector that is less than a cache line after a `Full{}` one, which spares it a prefetch.
 struct Full {};
+struct Following : Full {};
+
+template <typename Count>
+inline constexpr bool kIsFull = std::is_base_of_v<Full, Count>;
 
 template <typename To, typename From>
 To bit_cast(From from) {
@@ -112,10 +117,12 @@ inline constexpr std::int64_t kAhead = 512;
 
 // Asks for the memory `ahead` elements after `at`, which need not exist. A pass over a row that is
 // in the cache does this for the next row, or the memory would idle meanwhile.
-template <typename T>
-void prefetch(const T* at, std::int64_t ahead) {
-  const auto address = reinterpret_cast<std::uintptr_t>(at) + (ahead * sizeof(T));
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+template <typename T, typename Count>
+void prefetch(const T* at, std::int64_t ahead, Count /*count*/) {
+  if constexpr (!std::is_same_v<Count, Following>) {
+    const auto address = reinterpret_cast<std::uintptr_t>(at) + (ahead * sizeof(T));
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  }
 }
 
 namespace detail {
@@ -204,6 +211,34 @@ inline Bits16 narrow(Floats value, BFloat16 /*format*/) {
   return truncate(value == value ? rounded : Bits32{} + 0x7fc0);
 }
 
+#if defined(CPU_CAPABILITY_AVX2)
+// In one shuffle, since loading a vector into both halves of a register costs no arithmetic.
+inline Floats widen_from(const BFloat16* from) {
+  constexpr char kZero = -1;
+  const __m256i places = _mm256_setr_epi8(kZero, kZero, 0, 1, kZero, kZero, 2, 3, kZero, kZero, 4,
+                                          5, kZero, kZero, 6, 7, kZero, kZero, 8, 9, kZero, kZero,
+                                          10, 11, kZero, kZero, 12, 13, kZero, kZero, 14, 15);
+  const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return bit_cast<Floats>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bits), places));
+}
+
+// Parts the upper and lower halves of both vectors' lanes, and rounds all of them at once. A NaN
+// must be quiet, as arithmetic leaves it.
+inline __m256i narrow_two(Floats first, Floats second) {
+  const __m256i by_half = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  const __m256i a = _mm256_shuffle_epi8(bit_cast<__m256i>(first), by_half);
+  const __m256i b = _mm256_shuffle_epi8(bit_cast<__m256i>(second), by_half);
+  const __m256i upper = _mm256_unpackhi_epi64(a, b);
+  const __m256i is_even = _mm256_andnot_si256(upper, _mm256_set1_epi16(1));
+  const __m256i lower = _mm256_subs_epu16(_mm256_unpacklo_epi64(a, b), is_even);
+  const __m256i rounds_up = _mm256_cmpgt_epi16(_mm256_setzero_si256(), lower);
+  // Saturation and the maximum keep the last NaN of each sign from wrapping around.
+  const __m256i rounded = _mm256_max_epu16(upper, _mm256_subs_epi16(upper, rounds_up));
+  return _mm256_permute4x64_epi64(rounded, 0b11'01'10'00);
+}
+#endif
+
 // The difference of the exponent biases of float32 and float16, in float32's exponent field.
 inline constexpr std::uint32_t kRebias = (127U - 15U) << 23U;
 
@@ -245,8 +280,13 @@ inline Bits16 narrow(Floats value, Float16 /*format*/) {
 // Reads `count` elements, of any alignment. The other lanes are zero.
 template <typename T, typename Count>
 Vec<T> load(const T* from, Count count) {
+#if defined(CPU_CAPABILITY_AVX2)
+  if constexpr (std::is_same_v<T, BFloat16> && kIsFull<Count>) {
+    return detail::widen_from(from);
+  }
+#endif
   std::conditional_t<sizeof(T) == 2, Bits16, Vec<T>> raw;
-  if constexpr (std::is_same_v<Count, Full>) {
+  if constexpr (kIsFull<Count>) {
     std::memcpy(&raw, from, sizeof(raw));
   } else {
     raw = detail::read<decltype(raw)>(from, count * sizeof(T));
@@ -259,15 +299,22 @@ Vec<T> load(const T* from, Count count) {
 }
 
 // Fills `count` lanes with half as many elements, each of them twice.
-template <typename T>
-Vec<T> load_doubled(const T* from, int count) {
-  const Vec<T> single = load(from, count / 2);
+template <typename T, typename Count>
+Vec<T> load_doubled(const T* from, Count count) {
+  Vec<T> single;
+  if constexpr (kIsFull<Count>) {
+#if defined(CPU_CAPABILITY_AVX2)
+    // A masked load of 16-bit elements takes several steps.
+    if constexpr (sizeof(T) == 2) {
+      const __m128i half = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+      return detail::widen(bit_cast<Bits16>(_mm_unpacklo_epi16(half, half)), T{});
+    }
+#endif
+    single = load(from, kLanes<T> / 2);
+  } else {
+    single = load(from, count / 2);
+  }
   return from_lanes<T>([&](int i) { return single[i / 2]; });
-}
-
-template <typename T>
-Vec<T> load_doubled(const T* from, Full /*count*/) {
-  return load_doubled(from, kLanes<T>);
 }
 
 template <typename T, typename Count>
@@ -278,17 +325,30 @@ void store(T* to, Vec<T> value, Count count) {
   } else {
     raw = value;
   }
-  if constexpr (std::is_same_v<Count, Full>) {
+  if constexpr (kIsFull<Count>) {
     std::memcpy(to, &raw, sizeof(raw));
   } else {
     detail::write(to, raw, count * sizeof(T));
   }
 }
 
+// Stores two full vectors, which are results of arithmetic, one after the other.
+template <typename T>
+void store_two(T* to, Vec<T> first, Vec<T> second) {
+#if defined(CPU_CAPABILITY_AVX2)
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), detail::narrow_two(first, second));
+    return;
+  }
+#endif
+  store(to, first, Full{});
+  store(to + kLanes<T>, second, Full{});
+}
+
 // `value` in the first `count` lanes and `rest` in the others.
 template <typename T, typename Count>
 Vec<T> fill_after(Vec<T> value, Count count, Acc<T> rest) {
-  if constexpr (std::is_same_v<Count, Full>) {
+  if constexpr (kIsFull<Count>) {
     return value;
   } else {
     const Vec<T> lane = from_lanes<T>([](int i) { return static_cast<Acc<T>>(i); });
@@ -296,31 +356,25 @@ Vec<T> fill_after(Vec<T> value, Count count, Acc<T> rest) {
   }
 }
 
-// Combines the lanes pairwise. `combine` takes scalars as well as vectors.
-template <typename A, int kCount = kLanes<A>, typename V, typename Combine>
-A fold_lanes(V value, const Combine& combine) {
-  if constexpr (kCount == 2) {
-    return combine(value[0], value[1]);
+// Combines the lanes pairwise, and gives the result in the first of them.
+template <typename T, int kDistance = kLanes<T> / 2, typename Combine>
+Acc<T> fold_lanes(Vec<T> value, const Combine& combine) {
+  if constexpr (kDistance == 0) {
+    return value[0];
   } else {
-    // NOLINTNEXTLINE(modernize-use-using): GCC ignores a dependent size in an alias.
-    typedef A Half __attribute__((vector_size(sizeof(A) * kCount / 2)));
-    struct Halves {
-      Half low;
-      Half high;
-    };
-    const auto halves = bit_cast<Halves>(value);
-    return fold_lanes<A, kCount / 2>(combine(halves.low, halves.high), combine);
+    const Vec<T> other = from_lanes<T>([&](int i) { return value[i ^ kDistance]; });
+    return fold_lanes<T, kDistance / 2>(combine(value, other), combine);
   }
 }
 
 template <typename T>
 Acc<T> sum_lanes(Vec<T> value) {
-  return fold_lanes<Acc<T>>(value, [](auto a, auto b) { return a + b; });
+  return fold_lanes<T>(value, [](Vec<T> a, Vec<T> b) { return a + b; });
 }
 
 template <typename T>
 Acc<T> max_lanes(Vec<T> value) {
-  return fold_lanes<Acc<T>>(value, [](auto a, auto b) { return max(a, b); });
+  return fold_lanes<T>(value, [](Vec<T> a, Vec<T> b) { return max(a, b); });
 }
 
 }  // namespace dtensor_rules::kernels::CPU_CAPABILITY

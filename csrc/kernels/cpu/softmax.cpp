@@ -67,13 +67,12 @@ Vec<T> log_of(const Columns<T, Count>& /*line*/, Vec<T> total) {
 template <typename T, typename Out, typename Line>
 void whole_softmax(const Line line, const T* x, Out* out, Acc<T>* exps) {
   const auto keep = [&](int64_t i, Vec<T> value, auto count) {
-    prefetch(out, line.at(i + line.size));
+    prefetch(out, line.at(i + line.size), count);
     store(exps + line.packed_at(i), value, count);
   };
   const Vec<T> scale = 1 / line_statistics(line, x, keep).total;
-  line.for_each([&](int64_t i, auto count) {
-    store(out + line.at(i), load(exps + line.packed_at(i), count) * scale, count);
-  });
+  line.write(out,
+             [&](int64_t i, auto count) { return load(exps + line.packed_at(i), count) * scale; });
 }
 
 template <typename T, typename Out, typename Line>
@@ -96,14 +95,14 @@ void one_line(const SoftmaxArgs& args, const Line line, int64_t outer, int64_t c
   };
   if (args.kind.log) {
     const Vec<T> norm = log_of(line, known.total);
-    line.for_each(
-        [&](int64_t i, auto count) { store(out + line.at(i), shifted(i, count) - norm, count); });
+    line.write(out, [&](int64_t i, auto count) {
+      prefetch(out, line.at(i + kAhead), count);
+      return shifted(i, count) - norm;
+    });
     return;
   }
   const Vec<T> scale = 1 / known.total;
-  line.map(
-      [&](int64_t i, auto count) { return exp<T>(shifted(i, count)); },
-      [&](int64_t i, Vec<T> value, auto count) { store(out + line.at(i), value * scale, count); });
+  line.write(out, [&](int64_t i, auto count) { return exp_of_drop<T>(shifted(i, count)) * scale; });
 }
 
 template <typename T, typename Out, typename Line>
@@ -111,33 +110,34 @@ void one_line(const SoftmaxBackwardArgs& args, const Line line, int64_t outer, i
   const int64_t index = (outer * args.kind.shape.inner) + col;
   const Out* grads = row_of<Out>(args.grad, outer) + col;
   const Out* outs = row_of<Out>(args.out, outer) + col;
-  const bool log = args.kind.log;
-  const auto term = [&](int64_t i, auto count) {
-    const Vec<T> grad = load(grads + line.at(i), count);
-    return log ? grad : grad * load(outs + line.at(i), count);
-  };
   const auto* given = static_cast<const Acc<T>*>(args.split.given);
-  const Vec<T> sum = given != nullptr ? line.load_result(given + index) : sum_of<T>(line, term);
+  const auto grad = [&](int64_t i, auto count) { return load(grads + line.at(i), count); };
+  const auto out = [&](int64_t i, auto count) { return load(outs + line.at(i), count); };
+  const auto product = [&](int64_t i, auto count) { return grad(i, count) * out(i, count); };
+  Vec<T> sum;
+  if (given != nullptr) {
+    sum = line.load_result(given + index);
+  } else {
+    sum = args.kind.log ? sum_of<T>(line, grad) : sum_of<T>(line, product);
+  }
   if (auto* measured = static_cast<Acc<T>*>(args.split.measured)) {
     line.store_result(measured + index, sum);
     return;
   }
   T* grad_x = row_of<T>(args.grad_x, outer) + col;
-  const auto grad = [&](int64_t i, auto count) {
-    prefetch(grads, line.at(i + line.size));
-    prefetch(outs, line.at(i + line.size));
-    return load(grads + line.at(i), count);
+  const auto write = [&](const auto& compute) {
+    line.write(grad_x, [&](int64_t i, auto count) {
+      prefetch(grads, line.at(i + line.size), count);
+      prefetch(outs, line.at(i + line.size), count);
+      prefetch(grad_x, line.at(i + kAhead), count);
+      return compute(grad(i, count), out(i, count));
+    });
   };
-  if (log) {
-    line.map([&](int64_t i, auto count) { return exp<T>(load(outs + line.at(i), count)); },
-             [&](int64_t i, Vec<T> share, auto count) {
-               store(grad_x + line.at(i), grad(i, count) - (share * sum), count);
-             });
-    return;
+  if (args.kind.log) {
+    write([&](Vec<T> own, Vec<T> result) { return own - (exp_of_drop<T>(result) * sum); });
+  } else {
+    write([&](Vec<T> own, Vec<T> result) { return result * (own - sum); });
   }
-  line.for_each([&](int64_t i, auto count) {
-    store(grad_x + line.at(i), load(outs + line.at(i), count) * (grad(i, count) - sum), count);
-  });
 }
 
 template <typename Args>
