@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <numeric>
 #include <random>
@@ -27,8 +28,13 @@ namespace {
 
 constexpr int kWarpSize = 32;
 constexpr int kMaxThreads = 1024;
-constexpr std::size_t kMaxSharedBytes = std::size_t{48} * 1024;
 constexpr std::size_t kStackBytes = std::size_t{64} * 1024;
+
+struct Copy {
+  void* to;
+  std::array<unsigned char, 16> bytes;
+  int group;
+};
 
 struct Fiber {
   ucontext_t context{};
@@ -38,6 +44,8 @@ struct Fiber {
   // A lane may offer its next value before a slower one has read the last, so there are two.
   std::array<double, 2> offered{};
   unsigned shuffles = 0;
+  std::vector<Copy> copies;
+  int groups = 0;
 };
 
 // Fibers outlive a block, and run each later one from the top of their loop.
@@ -83,6 +91,9 @@ void fiber_main() {
   resumed(nullptr, true);
   while (true) {
     (*block.kernel)();
+    if (!fibers[block.current].copies.empty()) {
+      fail("a thread ends with a copy in flight");
+    }
     ++block.finished;
     yield();
   }
@@ -153,7 +164,7 @@ void run_grid(std::int64_t blocks, dim3 threads, std::size_t shared_bytes,
   block.kernel = &kernel;
   block.threads = static_cast<int>(threads.x * threads.y);
   if (blocks < 1 || block.threads < 1 || block.threads > kMaxThreads ||
-      shared_bytes > kMaxSharedBytes) {
+      shared_bytes > static_cast<std::size_t>(device.shared_bytes)) {
     fail("CUDA refuses a launch of this geometry");
   }
   gridDim = dim3(static_cast<unsigned>(blocks));
@@ -178,6 +189,33 @@ double shuffle_xor(double value, int mask) {
   self.offered[turn] = value;
   wait_for(block.at_shuffle[block.current / kWarpSize], kWarpSize);
   return fibers[block.current ^ (mask % kWarpSize)].offered[turn];
+}
+
+void delay_copy(void* to) {
+  Fiber& self = fibers[block.current];
+  if (std::ranges::count(self.copies, to, &Copy::to) != 0) {
+    fail("two copies to one place are in flight");
+  }
+  Copy& copy = self.copies.emplace_back(Copy{to, {}, self.groups});
+  std::memcpy(copy.bytes.data(), to, copy.bytes.size());
+  std::memset(to, 0xff, copy.bytes.size());
+  ++traffic.copies;
+  traffic.most_in_flight = std::max(traffic.most_in_flight, std::ssize(self.copies));
+}
+
+void commit_copies() {
+  ++fibers[block.current].groups;
+}
+
+void await_copies(int pending_groups) {
+  Fiber& self = fibers[block.current];
+  std::erase_if(self.copies, [&](const Copy& copy) {
+    const bool arrives = copy.group < self.groups - pending_groups;
+    if (arrives) {
+      std::memcpy(copy.to, copy.bytes.data(), copy.bytes.size());
+    }
+    return arrives;
+  });
 }
 
 void* shared_memory() {

@@ -36,6 +36,19 @@ double tolerance(Dtype dtype, double exact, double scale) {
   return bound;
 }
 
+void run_cases(Dtype dtype, const std::vector<Case>& cases,
+               const std::function<void(Dtype, const Case&)>& test) {
+  for (const Case& shape : cases) {
+    std::printf(
+        "dtype %d, %ld x %ld, operand %d at offset %ld with gap %ld, special %d, extreme %d\n",
+        static_cast<int>(dtype), shape.rows, shape.cols, shape.odd_operand, shape.layout.offset,
+        shape.layout.gap, static_cast<int>(shape.special), static_cast<int>(shape.extreme));
+    std::fflush(stdout);
+    device = shape.device;
+    test(dtype, shape);
+  }
+}
+
 }  // namespace
 
 std::vector<Dtype> same_or_wider(Dtype dtype) {
@@ -52,7 +65,7 @@ std::vector<std::pair<int64_t, int64_t>> pieces_of(int64_t cols) {
 }
 
 Layout Case::layout_of(int operand) const {
-  return operand == odd_operand ? layout : Layout{};
+  return operand == odd_operand || odd_operand == kEveryOperand ? layout : Layout{};
 }
 
 void for_each_case(int operands, const std::function<void(Dtype, const Case&)>& test) {
@@ -64,31 +77,62 @@ void for_each_case(int operands, const std::function<void(Dtype, const Case&)>& 
         {3, 32},
         {3, 33},
         {1300, pack},             // A thread for a row, and more rows than the grid covers.
-        {7, 100 * pack},          // A warp for a row, and a last block that is not full.
-        {11, 130 * pack},         // Two warps, each block reducing several rows.
-        {1, (2048 + 70) * pack},  // More than a block holds in registers.
+        {7, 130 * pack},          // A warp for a row, and a last block that is not full.
+        {11, 260 * pack},         // Two warps, each block reducing several rows.
+        {1, (2048 + 70) * pack},  // The largest team.
         {1, 2049},
         {5, 33, {}, true},
-        {4, 130 * pack, {}, true},
+        {4, 260 * pack, {}, true},
     };
     // References are in float64, so they would overflow with it.
     if (dtype != Dtype::kFloat64) {
       cases.push_back({.rows = 4, .cols = 33, .extreme = true});
-      cases.push_back({.rows = 4, .cols = 130 * pack, .extreme = true});
+      cases.push_back({.rows = 4, .cols = 260 * pack, .extreme = true});
     }
     for (int operand = 0; operand < operands; ++operand) {
       for (const Layout layout : {Layout{1, 0}, Layout{0, 1}, Layout{0, pack}}) {
         cases.push_back({3, 2 * pack, layout, false, operand});
       }
     }
-    for (const Case& shape : cases) {
-      std::printf(
-          "dtype %d, %ld x %ld, operand %d at offset %ld with gap %ld, special %d, extreme %d\n",
-          static_cast<int>(dtype), shape.rows, shape.cols, shape.odd_operand, shape.layout.offset,
-          shape.layout.gap, static_cast<int>(shape.special), static_cast<int>(shape.extreme));
-      std::fflush(stdout);
-      test(dtype, shape);
+    run_cases(dtype, cases, test);
+  }
+}
+
+void for_each_row_case(int operands, const std::function<void(Dtype, const Case&)>& test) {
+  for_each_case(operands, test);
+  for (const Dtype dtype : kDtypes) {
+    const int64_t pack = 16 / size_of(dtype);
+    std::vector<Case> cases = {
+        {9, pack - 1},  // No pack, and rows that end before their first would start.
+        {9, pack + 1},
+        {5, (20 * pack) + 1, {1, 0}, true, Case::kEveryOperand},
+    };
+    for (int operand = 0; operand < operands; ++operand) {
+      cases.push_back({3, (20 * pack) + 1, {1, 1}, false, operand});
     }
+    // The two 16-bit dtypes take the same paths, and float64 those of float32.
+    if (dtype == Dtype::kBFloat16 || dtype == Dtype::kFloat32) {
+      // Each team takes several rows, whose heads differ from those of the next team.
+      cases.push_back({701, (3 * pack) + 1});
+      cases.push_back({37, (260 * pack) + 3});
+      // Rings that wrap, once or several times, and not at the same pack for all threads.
+      cases.push_back({.rows = 2, .cols = (4500 * pack) + 1, .device = kSm75});
+    }
+    if (dtype == Dtype::kBFloat16) {
+      cases.push_back({.rows = 1, .cols = 6500 * pack, .layout = {3, 0}});
+      cases.push_back({.rows = 1, .cols = (4700 * pack) + 5, .device = kSm90});
+    }
+    run_cases(dtype, cases, test);
+  }
+}
+
+void expect_copies(int64_t copies, const std::function<void()>& run) {
+  traffic = {};
+  run();
+  if (traffic.copies != copies || traffic.most_in_flight < 8) {
+    std::fprintf(stderr, "%ld copies, not %ld, and %ld in flight\n", traffic.copies, copies,
+                 traffic.most_in_flight);
+    fail("a kernel reads too much, or too little at a time");
   }
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "emulator.h"
 #include "kernels/types.h"
 
 namespace dtensor_rules::emulation {
@@ -35,13 +36,22 @@ struct Case {
 
   [[nodiscard]] Layout layout_of(int operand) const;
 
+  static constexpr int kEveryOperand = -1;
   int odd_operand = 0;
   // Put the largest finite numbers in the first input.
   bool extreme = false;
+  Device device = kSm86;
 };
 
 // Calls `test` for rows of every kind of team, in every layout, and names each case on stdout.
 void for_each_case(int operands, const std::function<void(Dtype, const Case&)>& test);
+
+// The same, and more rows for the kernels that reduce them: every head and tail, and rows longer
+// than shared memory.
+void for_each_row_case(int operands, const std::function<void(Dtype, const Case&)>& test);
+
+// Aborts unless `run` copies this many times 16 bytes to shared memory, at least 8 at a time.
+void expect_copies(int64_t copies, const std::function<void()>& run);
 
 // The memory ends with the last element, so that ASan sees an overrun. It starts as NaN.
 class Matrix {
@@ -67,6 +77,8 @@ class Matrix {
   // From column `first` on.
   [[nodiscard]] kernels::Input input(int64_t first = 0) const;
   kernels::Output output(int64_t first = 0);
+
+  [[nodiscard]] bool has_bits_of(const Matrix& other) const { return bytes_ == other.bytes_; }
 
   // Aborts unless each element is `exact(row, col)` rounded, give or take a few roundings of the
   // arithmetic at `scale`, and the gaps are untouched.

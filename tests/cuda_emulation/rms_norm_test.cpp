@@ -14,7 +14,13 @@ struct Variant {
   bool weighted = true;
   bool residual = false;
   bool split = false;
+  bool weight_grad = true;
 };
+
+void run_backward(const kernels::RmsNormBackwardArgs& args) {
+  std::vector<unsigned char> workspace(cuda_workspace_bytes(args), 0xff);
+  run_cuda(args, {.stream = nullptr, .workspace = workspace.data()});
+}
 
 void test_rows(Dtype dtype, Dtype weight_dtype, const Case& shape, Variant variant) {
   const bool weighted = variant.weighted;
@@ -47,12 +53,11 @@ void test_rows(Dtype dtype, Dtype weight_dtype, const Case& shape, Variant varia
 
   run_lines(variant.split, shape.cols, Matrix(Dtype::kFloat64, pieces, shape.rows), true,
             [&](int64_t first, int64_t cols, kernels::Split pass) {
-              const bool adds = variant.residual && pass.given == nullptr;
-              run_cuda(
-                  kernels::RmsNormArgs{inputs(adds ? given : x, first, cols), out.output(first),
-                                       adds ? other.input(first) : kernels::Input{},
-                                       adds ? sum.output(first) : kernels::Output{}, pass},
-                  {});
+              const bool adds = variant.residual;
+              run_cuda(kernels::RmsNormArgs{inputs(given, first, cols), out.output(first),
+                                            adds ? other.input(first) : kernels::Input{},
+                                            adds ? sum.output(first) : kernels::Output{}, pass},
+                       {});
             });
   if (variant.residual) {
     sum.expect("sum", 0,
@@ -77,7 +82,7 @@ void test_rows(Dtype dtype, Dtype weight_dtype, const Case& shape, Variant varia
 
   run_lines(variant.split, shape.cols, Matrix(Dtype::kFloat64, pieces, 2 * shape.rows), true,
             [&](int64_t first, int64_t cols, kernels::Split pass) {
-              const bool sums = weighted && pass.measured == nullptr;
+              const bool sums = weighted && variant.weight_grad && pass.measured == nullptr;
               const kernels::RmsNormBackwardArgs args{
                   inputs(x, first, cols),
                   grad.input(first),
@@ -85,15 +90,14 @@ void test_rows(Dtype dtype, Dtype weight_dtype, const Case& shape, Variant varia
                   sums ? grad_weight.output(first).data : nullptr,
                   variant.residual ? other.input(first) : kernels::Input{},
                   pass};
-              std::vector<unsigned char> workspace(cuda_workspace_bytes(args), 0xff);
-              run_cuda(args, {.stream = nullptr, .workspace = workspace.data()});
+              run_backward(args);
             });
   grad_x.expect("grad_x", 4, [&](int64_t row, int64_t col) {
     return (grad.at(row, col) * gain(col) / rms[row]) -
            (x.at(row, col) * mean_dot[row] / std::pow(rms[row], 3)) +
            (variant.residual ? other.at(row, col) : 0);
   });
-  if (weighted) {
+  if (weighted && variant.weight_grad) {
     grad_weight.expect("grad_weight", std::sqrt(shape.rows), [&](int64_t /*row*/, int64_t col) {
       long double total = 0;
       for (int64_t row = 0; row < shape.rows; ++row) {
@@ -101,6 +105,49 @@ void test_rows(Dtype dtype, Dtype weight_dtype, const Case& shape, Variant varia
       }
       return static_cast<double>(total);
     });
+  }
+}
+
+// Threads and blocks run in another order each time.
+void test_repeatable(int64_t rows, int64_t cols) {
+  constexpr Dtype kDtype = Dtype::kFloat32;
+  Matrix x(kDtype, rows, cols);
+  Matrix grad(kDtype, rows, cols);
+  Matrix weight(kDtype, 1, cols);
+  const kernels::RmsNormInputs in{
+      kDtype, kDtype, rows, cols, cols, kEps, x.randomise().input(), weight.randomise().row(0)};
+  std::vector<Matrix> grad_x(2, grad.randomise());
+  std::vector<Matrix> grad_weight(2, weight);
+  for (const int run : {0, 1}) {
+    run_backward({in, grad.input(), grad_x[run].output(), grad_weight[run].row(0), {}, {}});
+  }
+  if (!grad_x[0].has_bits_of(grad_x[1]) || !grad_weight[0].has_bits_of(grad_weight[1])) {
+    fail("two runs differ");
+  }
+}
+
+void test_traffic() {
+  device = kSm90;
+  constexpr Dtype kDtype = Dtype::kBFloat16;
+  constexpr int64_t kPacks = int64_t{512} * 7;
+  Matrix x(kDtype, 1, kPacks * 8);
+  Matrix weight = x.randomise();
+  Matrix out = x;
+  Matrix grad_weight = x;
+  const auto backward = [&](int64_t rows, int64_t cols) {
+    return kernels::RmsNormBackwardArgs{
+        {kDtype, kDtype, rows, cols, cols, kEps, x.input(), weight.row(0)},
+        x.input(),
+        out.output(),
+        grad_weight.row(0),
+        {},
+        {}};
+  };
+  // The longest row that an H100 holds beside its sums.
+  expect_copies(2 * kPacks, [&] { run_backward(backward(1, kPacks * 8)); });
+  // The second kernel adds up a row for each block, however many teams a block has.
+  if (cuda_workspace_bytes(backward(1 << 20, 128)) > int64_t{device.multiprocessors} * 4 * 512) {
+    fail("the workspace of a narrow norm has too many rows");
   }
 }
 
@@ -114,6 +161,9 @@ void test(Dtype dtype, const Case& shape) {
   if (shape.rows < 7 && shape.odd_operand == 0) {
     test_rows(dtype, dtype, shape, {.residual = true, .split = shape.rows > 1});
   }
+  if (shape.rows == 2 || shape.rows == 9) {
+    test_rows(dtype, dtype, shape, {.residual = true, .weight_grad = shape.rows == 9});
+  }
 }
 
 }  // namespace
@@ -121,7 +171,11 @@ void test(Dtype dtype, const Case& shape) {
 
 int main() {
   namespace emulation = dtensor_rules::emulation;
-  emulation::for_each_case(6, emulation::test);
-  // Several rows add into the columns that are summed in memory.
-  emulation::test_rows(emulation::Dtype::kFloat64, emulation::Dtype::kFloat64, {5, 4100}, {});
+  emulation::for_each_row_case(6, emulation::test);
+  emulation::test_repeatable(300, 33);
+  emulation::test_repeatable(20, 1201);
+  emulation::test_traffic();
+  // Tiles, each with several rows for a team.
+  emulation::device = emulation::kSm75;
+  emulation::test_rows(emulation::Dtype::kFloat64, emulation::Dtype::kFloat64, {9, 4101}, {});
 }

@@ -84,6 +84,33 @@ void test_large_logits(Dtype dtype, int64_t size, int64_t inner) {
   out.expect("out", 0, [&](int64_t /*row*/, int64_t col) { return is_peak(col) ? 1 : 0; });
 }
 
+// An H100 holds 28 packs of one operand for each of 512 threads, or 14 of two.
+void test_traffic() {
+  device = kSm90;
+  constexpr int64_t kPacks = int64_t{512} * 28;
+  constexpr Dtype kDtype = Dtype::kFloat32;
+  Matrix x(kDtype, 1, kPacks * 4);
+  Matrix out(kDtype, 1, kPacks * 4);
+  Matrix grad_x(kDtype, 1, kPacks * 4);
+  const auto kind = [](int64_t cols, bool log) {
+    return kernels::SoftmaxKind{kDtype, kDtype, log, {1, cols, 1}};
+  };
+  const auto forward = [&](int64_t cols) {
+    run_cuda(kernels::SoftmaxArgs{kind(cols, false), x.input(), out.output(), {}, 0}, {});
+  };
+  const auto backward = [&](int64_t cols, bool log) {
+    run_cuda(
+        kernels::SoftmaxBackwardArgs{kind(cols, log), x.input(), out.input(), grad_x.output(), {}},
+        {});
+  };
+  expect_copies(kPacks, [&] { forward(kPacks * 4); });
+  expect_copies(kPacks - 1, [&] { forward((kPacks * 4) - 1); });
+  expect_copies(kPacks, [&] { backward(kPacks * 2, false); });
+  // Of a longer row, what is not held is read again, and only if both passes need it.
+  expect_copies(3 * kPacks, [&] { backward(kPacks * 4, false); });
+  expect_copies(5 * kPacks / 2, [&] { backward(kPacks * 4, true); });
+}
+
 void test(Dtype dtype, const Case& shape) {
   for (const Dtype out_dtype : same_or_wider(dtype)) {
     test_lines(dtype, out_dtype, shape, 1);
@@ -105,7 +132,8 @@ void test(Dtype dtype, const Case& shape) {
 
 int main() {
   namespace emulation = dtensor_rules::emulation;
-  emulation::for_each_case(3, emulation::test);
+  emulation::for_each_row_case(3, emulation::test);
+  emulation::test_traffic();
   for (const auto dtype : emulation::kDtypes) {
     emulation::test_large_logits(dtype, 2048, 1);
     emulation::test_large_logits(dtype, 70, 3);
@@ -113,4 +141,9 @@ int main() {
   // More columns than the grid covers.
   emulation::test_lines(emulation::Dtype::kFloat32, emulation::Dtype::kFloat32,
                         {9, int64_t{65} * 37}, 37);
+  // Enough columns for a warp to read 32, and columns of several batches of loads.
+  emulation::test_lines(emulation::Dtype::kFloat32, emulation::Dtype::kFloat32,
+                        {1, int64_t{9} * 2050}, 2050);
+  emulation::test_lines(emulation::Dtype::kBFloat16, emulation::Dtype::kBFloat16,
+                        {2, int64_t{1100} * 3}, 3, /*log=*/true);
 }

@@ -1,4 +1,4 @@
-"""What nvcc makes of the kernels: no register spills, and 128-bit accesses on aligned paths."""
+"""What nvcc makes of the kernels: no register spills, 128-bit accesses, and loads in flight."""
 
 import re
 import shutil
@@ -44,13 +44,49 @@ def test_nothing_lives_in_local_memory(source, compiled):
     assert [name for name, stack, spilled in frames if int(stack) or int(spilled)] == []
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.stem)
-def test_kernels_of_full_packs_move_128_bits(source, compiled):
-    ptx, _ = compiled[source].result()
-    kernels = dict(body.split("(", 1) for body in ptx.split(".entry ")[1:])
+def kernels_of(compiled, pattern):
+    """The PTX of each kernel whose mangled name matches."""
+    entries = [it for done in compiled.values() for it in done.result()[0].split(".entry ")[1:]]
+    kernels = dict(entry.split("\n}\n")[0].split("(", 1) for entry in entries)
+    found = {name: code for name, code in kernels.items() if re.search(pattern, name)}
+    assert len(found) >= 4
+    return found.items()
+
+
+def most_loads_in_flight(code):
+    """Reading from the top, the most loads from global memory whose results are not yet used."""
+    pending, most = set(), 0
+    for line in code.splitlines():
+        registers = re.findall(r"%\w+", line)
+        if "ld.global" in line:
+            pending.add(registers[0])
+            most = max(most, len(pending))
+        elif pending.intersection(registers[1:]):
+            pending.clear()
+    return most
+
+
+def test_elementwise_kernels_of_full_packs_move_128_bits(compiled):
     # In a mangled name, Li8E is the template argument 8: the elements in a pack.
-    packed = {n: code for n, code in kernels.items() if re.search(r"Li[248]E|logits_kernel", n)}
-    assert len(packed) >= 4
-    for name, code in packed.items():
+    for name, code in kernels_of(compiled, "elementwise_kernelILi[248]E"):
         assert re.search(f"ld{WIDE}", code), name
+        assert re.search(f"st{WIDE}", code), name
+
+
+def test_rows_of_any_width_move_128_bits_with_8_loads_in_flight(compiled):
+    """These are all the kernels of rows: there is none for odd widths."""
+    for name, code in kernels_of(compiled, "^(?!.*(elementwise|ColumnShare|sum_columns|logits_k))"):
+        assert re.search(r"cp\.async\.cg\.shared\.global .*, 16;", code), name
+        assert set(re.findall(r"cp\.async\.wait_\w+ ?\d*", code)) == {"cp.async.wait_group 7"}, name
         assert re.search(f"st{WIDE}", code) or "LogitStatisticsArgs" in name, name
+
+
+def test_the_next_weights_are_loaded_before_the_store(compiled):
+    for name, code in kernels_of(compiled, "rms_norm_(backward_)?kernel"):
+        last_loop = code.rpartition("cp.async.wait_group")[2]
+        assert re.search(f"(ld|st){WIDE}", last_loop)[1] == "ld", name
+
+
+def test_columns_have_8_loads_in_flight(compiled):
+    for name, code in kernels_of(compiled, "ColumnShare|sum_columns"):
+        assert most_loads_in_flight(code) >= 8, name

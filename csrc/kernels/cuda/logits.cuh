@@ -22,8 +22,8 @@ struct Statistics {
   __device__ __forceinline__ void add(const Lanes<A, N>& values) {
     const A before = peak;
     for_lanes<N>([&](int i) { peak = Max{}(peak, values[i]); });
-    const A sum = sum_lanes<N>([&](int i) { return exp_for<Out>(values[i] - peak); });
-    total = (total * exp_for<Out>(before - peak)) + sum;
+    const A sum = sum_lanes<N>([&](int i) { return exp_term_for<Out>(values[i] - peak); });
+    total = (total * exp_term_for<Out>(before - peak)) + sum;
   }
 
   __device__ __forceinline__ void add_piece(A piece_peak, A piece_total) {

@@ -71,12 +71,32 @@ __device__ __forceinline__ Packed<T, N> load_packed(const T* from) {
   return pack;
 }
 
+// The same from an address that is aligned to an element only.
+template <int N, typename T>
+__device__ __forceinline__ Packed<T, N> load_unaligned(const T* from) {
+  T elements[N];
+  for_lanes<N>([&](int i) { elements[i] = from[i]; });
+  Packed<T, N> pack;
+  memcpy(static_cast<void*>(&pack), elements, sizeof(pack));
+  return pack;
+}
+
 template <typename T, int N>
 __device__ __forceinline__ Lanes<Acc<T>, N> unpack(const Packed<T, N>& pack) {
-  T elements[N];
-  memcpy(static_cast<void*>(elements), &pack, sizeof(pack));
   Lanes<Acc<T>, N> values;
-  for_lanes<N>([&](int i) { values[i] = static_cast<Acc<T>>(elements[i]); });
+  if constexpr (std::is_same_v<T, BFloat16> && N > 1) {
+    // One instruction for each element. A conversion takes two for the upper one of a pair.
+    std::uint32_t pairs[N / 2];
+    memcpy(pairs, &pack, sizeof(pack));
+    for_lanes<N>([&](int i) {
+      const std::uint32_t bits = i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & 0xffff0000U;
+      memcpy(&values[i], &bits, sizeof(bits));
+    });
+  } else {
+    T elements[N];
+    memcpy(static_cast<void*>(elements), &pack, sizeof(pack));
+    for_lanes<N>([&](int i) { values[i] = static_cast<Acc<T>>(elements[i]); });
+  }
   return values;
 }
 
@@ -103,6 +123,13 @@ __device__ __forceinline__ void store_packed(T* to, const Packed<T, N>& pack) {
     for_lanes<Packed<T, N>::kWords>(
         [&](int i) { store_global(reinterpret_cast<Bytes16*>(to) + i, pack.words[i]); });
   }
+}
+
+template <typename T, int N>
+__device__ __forceinline__ void store_unaligned(T* to, const Packed<T, N>& pack) {
+  T elements[N];
+  memcpy(static_cast<void*>(elements), &pack, sizeof(pack));
+  for_lanes<N>([&](int i) { to[i] = elements[i]; });
 }
 
 template <int N, typename T, typename F>
@@ -145,6 +172,16 @@ template <typename Out>
 __device__ __forceinline__ Acc<Out> exp_for(Acc<Out> x) {
   if constexpr (sizeof(Out) == 2) {
     return fast_exp(x);
+  } else {
+    return std::exp(x);
+  }
+}
+
+// e^x as a term of a sum that is at least 1.
+template <typename Out>
+__device__ __forceinline__ Acc<Out> exp_term_for(Acc<Out> x) {
+  if constexpr (sizeof(Out) == 2) {
+    return fast_normal_exp(x);
   } else {
     return std::exp(x);
   }

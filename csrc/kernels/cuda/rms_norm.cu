@@ -1,77 +1,81 @@
 #include "kernels/rms_norm.h"
 
 #include <algorithm>
+#include <cstddef>
+#include <type_traits>
 
-#include "kernels/cuda/teams.cuh"
+#include "kernels/cuda/column_sums.cuh"
+#include "kernels/cuda/rows.cuh"
 #include "kernels/row_scale.h"
 
 namespace dtensor_rules::kernels {
 namespace gpu {
 namespace {
 
-// Each team sums the weight gradient of its rows into a row of the workspace, and a second kernel
-// adds those rows in order. Without atomics, every run gives the same bits. The grid is about as
-// large as a GPU holds at once, and small enough that the workspace is little beside x.
-constexpr int64_t kMaxWeightGradBlocks = 512;
-constexpr int64_t kMinRowsPerTeam = 4;
-
-template <typename W, int N>
-__device__ __forceinline__ Lanes<Acc<W>, N> load_weight(const RmsNormInputs& in, int64_t at) {
-  if (in.weight != nullptr) {
-    return load<N>(static_cast<const W*>(in.weight) + at);
-  }
-  Lanes<Acc<W>, N> ones;
-  for_lanes<N>([&](int i) { ones[i] = 1; });
-  return ones;
-}
-
 // A thread's `sums` of its share of a row, taken again in float64 if they need it. Threads decide
 // each for itself, so no barrier depends on data. Without `grads`, the dot is zero.
 template <typename T, typename W, int N>
 __device__ __forceinline__ RmsNormSums<double> widen_sums(RmsNormSums<Acc<T>> sums,
                                                           const RmsNormInputs& in,
-                                                          const Share<RowTeam, N>& share,
-                                                          const T* xs, const T* grads) {
+                                                          const RowShare<N>& share, const T* xs,
+                                                          const T* grads,
+                                                          const Cached<W, N>& weights) {
   if (!needs_float64(sums, in)) {
     return {sums.squares, sums.dot};
   }
   RmsNormSums<double> wide{};
-  // Element by element, which takes few registers from the common path.
-#pragma unroll 1
-  for (int64_t pack = RowTeam::rank(); pack < share.packs; pack += RowTeam::size()) {
-#pragma unroll 1
-    for (int64_t at = pack * N; at < (pack + 1) * N; ++at) {
-      const double x = load<1>(xs + at)[0];
-      wide.squares += x * x;
-      if (grads != nullptr) {
-        wide.dot += x * load<1>(grads + at)[0] * load_weight<W, 1>(in, at)[0];
-      }
+  share.for_each_element([&](int64_t at) {
+    const double x = load<1>(xs + at)[0];
+    wide.squares += x * x;
+    if (grads != nullptr) {
+      wide.dot += x * load<1>(grads + at)[0] * weights.element(at)[0];
     }
-  }
+  });
   return wide;
 }
 
-template <typename T, typename W, int N>
-__global__ void __launch_bounds__(kMaxTeamThreads, 1) rms_norm_kernel(RmsNormArgs args) {
+// With kAdds there is a residual.
+template <typename T, typename W, bool kAdds, int N = kFullPack<T>>
+__global__ void __launch_bounds__(kMaxTeamThreads, kAdds ? 1 : kTeamBlocks<T>)
+    rms_norm_kernel(RmsNormArgs args, Ring ring) {
   const RmsNormInputs& in = args.in;
-  for_each_line<RowTeam, N>(in.rows, in.cols, 1, [&](int64_t row, auto share) {
-    Held<T, N> xs(share, row_of<T>(in.x, row));
-    if (args.residual.data != nullptr) {
-      xs.add_into(share, {share, row_of<T>(args.residual, row)}, row_of<T>(args.sum, row));
-    }
+  auto* measured = static_cast<double*>(args.split.measured);
+  const auto* given = static_cast<const double*>(args.split.given);
+  for_each_line<RowTeam>(in.rows, [&](int64_t row, bool real) {
+    RowShare<N> share(
+        ring, real ? in.cols : 0,
+        measured != nullptr ? head_of<T, N>(in.x, row) : head_of<T, N>(args.out, row));
+    const auto xs = share.operand(row_of<T>(in.x, row));
+    const auto residuals =
+        share.operand(row_of<T>(args.residual, row), kAdds ? ReadBy::kAll : ReadBy::kNone);
+    const auto weights = share.cached(static_cast<const W*>(in.weight), 1);
+    T* sums = row_of<T>(args.sum, row);
+    // What is normalized: x, or its rounded sum with the residual, which this `writes` out.
+    const auto input = [&]<int K>(Width<K>, int64_t at, auto x, auto residual, bool writes) {
+      if constexpr (kAdds) {
+        const auto sum = pack_lanes<T, K>([&](int i) { return x[i] + residual[i]; });
+        if (writes) {
+          share.aligns(sums) ? store_packed(sums + at, sum) : store_unaligned(sums + at, sum);
+        }
+        x = unpack(sum);
+      }
+      return x;
+    };
+
     double squares = 0;
-    if (const auto* given = static_cast<const double*>(args.split.given)) {
+    if (given != nullptr) {
       squares = given[row];
     } else {
       Acc<T> own = 0;
-      share.for_each([&](int slot, int64_t at) {
-        const auto x = xs(slot, at);
-        own += sum_lanes<N>([&](int i) { return x[i] * x[i]; });
-      });
-      squares = widen_sums<T, W, N>({own, 0}, in, share, xs.line(), nullptr).squares;
+      const auto add = [&]<int K>(Width<K> width, int64_t at, const auto&... operands) {
+        const auto x = input(width, at, operands..., true);
+        own += sum_lanes<K>([&](int i) { return x[i] * x[i]; });
+      };
+      share.visit(add, xs, residuals);
+      squares = widen_sums<T>({own, 0}, in, share, kAdds ? sums : xs.row, nullptr, weights).squares;
       squares = RowTeam::reduce(squares, Sum{});
     }
-    if (auto* measured = static_cast<double*>(args.split.measured)) {
+    if (measured != nullptr) {
       if (share.leads()) {
         measured[row] = squares;
       }
@@ -79,77 +83,54 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1) rms_norm_kernel(RmsNormArg
     }
     const Acc<T> scale = row_scale<Acc<T>>({squares, 0}, in).scale;
     T* out = row_of<T>(args.out, row);
-    share.for_each([&](int slot, int64_t at) {
-      const auto x = xs(slot, at);
-      const auto weight = load_weight<W, N>(in, at);
-      store<N>(out + at, [&](int i) { return x[i] * scale * weight[i]; });
-    });
+    const auto write = [&]<int K>(Width<K> width, int64_t at, const auto& weight,
+                                  const auto&... operands) {
+      const auto x = input(width, at, operands..., given != nullptr);
+      store<K>(out + at, [&](int i) { return x[i] * scale * weight[i]; });
+    };
+    share.revisit(write, weights, xs, residuals);
   });
 }
 
-// A thread's columns of its team's row of the workspace: those of its held packs in registers, the
-// rest in place. Does nothing without a workspace.
-template <typename A, int N>
-class ColumnSums {
- public:
-  __device__ __forceinline__ ColumnSums(A* workspace, int64_t cols)
-      : share_{workspace == nullptr ? 0 : cols / N, 1} {
-    if (workspace != nullptr) {
-      row_ = workspace + (((int64_t{blockIdx.x} * RowTeam::teams()) + RowTeam::team()) * cols);
-    }
-    share_.for_each([&](int slot, int64_t at) {
-      if (slot == kHeldPacks<N>) {
-        store<N>(row_ + at, [](int /*lane*/) { return A{0}; });
-      }
-    });
-  }
+__host__ __device__ ReadBy grad_sum_read_by(const RmsNormBackwardArgs& args) {
+  const bool adds = args.grad_sum.data != nullptr && args.split.measured == nullptr;
+  return adds ? ReadBy::kRevisit : ReadBy::kNone;
+}
 
-  template <typename F>
-  __device__ __forceinline__ void add(int slot, int64_t at, const F& term) {
-    if (slot < kHeldPacks<N>) {
-      for_lanes<N>([&](int i) { held_[slot][i] += term(i); });
-    } else if (row_ != nullptr) {
-      const auto sums = load<N>(row_ + at);
-      store<N>(row_ + at, [&](int i) { return sums[i] + term(i); });
-    }
-  }
-
-  __device__ __forceinline__ void finish() const {
-    share_.for_each_held(
-        [&](int slot, int64_t at) { store<N>(row_ + at, [&](int i) { return held_[slot][i]; }); });
-  }
-
- private:
-  Share<RowTeam, N> share_;
-  A* row_ = nullptr;
-  Lanes<A, N> held_[kPacksPerThread]{};
-};
-
-template <typename T, typename W, int N>
+// With a workspace, each block writes its part of the weight's gradient to a row of it.
+template <typename T, typename W, int N = kFullPack<T>>
 __global__ void __launch_bounds__(kMaxTeamThreads, 1)
-    rms_norm_backward_kernel(RmsNormBackwardArgs args, Acc<T>* workspace) {
+    rms_norm_backward_kernel(RmsNormBackwardArgs args, Ring ring, Acc<T>* workspace) {
   using A = Acc<T>;
   const RmsNormInputs& in = args.in;
-  ColumnSums<A, N> grad_weight(workspace, in.cols);
-  for_each_line<RowTeam, N>(in.rows, in.cols, 1, [&](int64_t row, auto share) {
-    const Held<T, N> xs(share, row_of<T>(in.x, row));
-    const Held<T, N> grads(share, row_of<T>(args.grad, row));
+  auto* measured = static_cast<RmsNormSums<double>*>(args.split.measured);
+  const ColumnSums<T, N> grad_weight(args.grad_x, in.cols);
+  if (workspace != nullptr) {
+    grad_weight.start();
+  }
+  for_each_line<RowTeam>(in.rows, [&](int64_t row, bool real) {
+    RowShare<N> share(
+        ring, real ? in.cols : 0,
+        measured != nullptr ? head_of<T, N>(in.x, row) : head_of<T, N>(args.grad_x, row));
+    const auto xs = share.operand(row_of<T>(in.x, row));
+    const auto grads = share.operand(row_of<T>(args.grad, row));
+    const auto others = share.operand(row_of<T>(args.grad_sum, row), grad_sum_read_by(args));
+    const auto weights = share.cached(static_cast<const W*>(in.weight), 1);
     RmsNormSums<double> sums{};
     if (const auto* given = static_cast<const RmsNormSums<double>*>(args.split.given)) {
       sums = given[row];
     } else {
       RmsNormSums<A> own{};
-      share.for_each([&](int slot, int64_t at) {
-        const auto x = xs(slot, at);
-        const auto grad = grads(slot, at);
-        const auto weight = load_weight<W, N>(in, at);
-        own.squares += sum_lanes<N>([&](int i) { return x[i] * x[i]; });
-        own.dot += sum_lanes<N>([&](int i) { return grad[i] * weight[i] * x[i]; });
-      });
-      sums = widen_sums<T, W, N>(own, in, share, xs.line(), grads.line());
+      const auto add = [&]<int K>(Width<K>, int64_t /*at*/, const auto& x, const auto& grad,
+                                  const auto& weight, const auto& /*other*/) {
+        own.squares += sum_lanes<K>([&](int i) { return x[i] * x[i]; });
+        own.dot += sum_lanes<K>([&](int i) { return grad[i] * weight[i] * x[i]; });
+      };
+      share.visit(add, xs, grads, weights, others);
+      sums = widen_sums<T>(own, in, share, xs.row, grads.row, weights);
       sums = {RowTeam::reduce(sums.squares, Sum{}), RowTeam::reduce(sums.dot, Sum{})};
     }
-    if (auto* measured = static_cast<RmsNormSums<double>*>(args.split.measured)) {
+    if (measured != nullptr) {
       if (share.leads()) {
         measured[row] = sums;
       }
@@ -157,79 +138,121 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1)
     }
     const RowScale<A> by = row_scale<A>(sums, in);
     T* grad_x = row_of<T>(args.grad_x, row);
-    share.for_each([&](int slot, int64_t at) {
-      const auto x = xs(slot, at);
-      const auto grad = grads(slot, at);
-      const auto weight = load_weight<W, N>(in, at);
-      const auto other = args.grad_sum.data == nullptr
-                             ? Lanes<A, N>{}
-                             : load<N>(row_of<T>(args.grad_sum, row) + at);
-      store<N>(grad_x + at, [&](int i) {
+    const auto write = [&]<int K>(Width<K>, int64_t at, const auto& x, const auto& grad,
+                                  const auto& weight, const auto& other) {
+      store<K>(grad_x + at, [&](int i) {
         return (((grad[i] * weight[i]) - (x[i] * by.scale * by.projection)) * by.scale) + other[i];
       });
-      grad_weight.add(slot, at, [&](int i) { return grad[i] * (x[i] * by.scale); });
-    });
+      if (workspace != nullptr) {
+        grad_weight.template add<K>(at, [&](int i) { return grad[i] * (x[i] * by.scale); });
+      }
+    };
+    share.revisit(write, xs, grads, weights, others);
   });
-  grad_weight.finish();
+  if (workspace != nullptr) {
+    grad_weight.finish(workspace);
+  }
 }
 
-template <typename W>
-__global__ void __launch_bounds__(kMaxTeamThreads, 1)
-    sum_columns_kernel(const Acc<W>* matrix, int64_t rows, int64_t cols, W* sums) {
-  for_each_line<ColumnTeam, 1>(cols, rows, cols, [&](int64_t col, auto share) {
-    double sum = 0;
-    share.for_each([&](int /*slot*/, int64_t at) { sum += matrix[at + col]; });
-    sum = ColumnTeam::reduce(sum, Sum{});
-    if (share.leads()) {
-      store<1>(sums + col, [&](int /*lane*/) { return static_cast<Acc<W>>(sum); });
-    }
+CudaError run_norm(const RmsNormArgs& args, CudaContext context) {
+  const RmsNormInputs& in = args.in;
+  const bool adds = args.residual.data != nullptr;
+  Dtypes::visit(in.dtype, in.weight_dtype, [&]<typename T, typename W>(T, W) {
+    const RowNeeds needs{(adds ? 2 : 1) * sizeof(T), is_whole(args.split)};
+    const RowPlan plan = plan_rows<kFullPack<T>>(in.rows, in.cols, needs);
+    launch(adds ? rms_norm_kernel<T, W, true> : rms_norm_kernel<T, W, false>, plan.geometry,
+           context, args, plan.ring);
   });
-}
-
-// Calls `f(T{}, W{}, Width<N>{}, geometry)`.
-template <typename F, typename... Operands>
-void visit_rows(const RmsNormInputs& in, const F& f, const Operands&... operands) {
-  Dtypes::visit(in.dtype, in.weight_dtype, [&]<typename T, typename W>(T element, W weight) {
-    const bool full = in.cols % kFullPack<T> == 0 && is_aligned(in.weight) &&
-                      rows_aligned<T>(in.rows, in.x, operands...);
-    visit_width<T>(full, [&](auto width) {
-      f(element, weight, width, RowTeam::geometry(in.rows, in.cols / width.value));
-    });
-  });
-}
-
-// The same, and with the number of rows in the workspace.
-template <typename F>
-void visit_backward(const RmsNormBackwardArgs& args, const F& f) {
-  const auto with_workspace = [&](auto element, auto weight, auto width, Geometry geometry) {
-    int64_t teams = 0;
-    if (args.grad_weight != nullptr) {
-      geometry.blocks = std::min(ceil_div(geometry.blocks, kMinRowsPerTeam), kMaxWeightGradBlocks);
-      teams = geometry.blocks * geometry.block.y;
-    }
-    f(element, weight, width, geometry, teams);
-  };
-  visit_rows(args.in, with_workspace, args.grad, args.grad_x, args.grad_sum);
-}
-
-CudaError run(const RmsNormArgs& args, CudaContext context) {
-  const auto start = [&]<typename T, typename W, int N>(T, W, Width<N>, const Geometry& geometry) {
-    launch(rms_norm_kernel<T, W, N>, geometry, context, args);
-  };
-  visit_rows(args.in, start, args.out, args.residual, args.sum);
   return launch_error();
 }
 
-CudaError run(const RmsNormBackwardArgs& args, CudaContext context) {
-  visit_backward(
-      args, [&]<typename T, typename W, int N>(T, W, Width<N>, Geometry geometry, int64_t teams) {
-        auto* workspace = teams == 0 ? nullptr : static_cast<Acc<T>*>(context.workspace);
-        launch(rms_norm_backward_kernel<T, W, N>, geometry, context, args, workspace);
-        if (teams != 0) {
-          launch(sum_columns_kernel<W>, ColumnTeam::geometry(args.in.cols, teams), context,
-                 workspace, teams, args.in.cols, static_cast<W*>(args.grad_weight));
-        }
-      });
+template <typename T>
+std::size_t backward_element_bytes(const RmsNormBackwardArgs& args) {
+  return (grad_sum_read_by(args) == ReadBy::kNone ? 2 : 3) * sizeof(T);
+}
+
+template <typename T, typename W>
+void launch_without_weight_grad(const RmsNormBackwardArgs& args, CudaContext context) {
+  const RowNeeds needs{backward_element_bytes<T>(args), is_whole(args.split)};
+  const RowPlan plan = plan_rows<kFullPack<T>>(args.in.rows, args.in.cols, needs);
+  launch(rms_norm_backward_kernel<T, W>, plan.geometry, context, args, plan.ring,
+         static_cast<Acc<T>*>(nullptr));
+}
+
+// A backward with the weight's gradient. Where shared memory cannot hold a row and its sums, one
+// launch measures the rows, and others finish them tile by tile, as if ranks had split them.
+template <typename T>
+struct WeightGradPlan {
+  static constexpr int N = kFullPack<T>;
+
+  explicit WeightGradPlan(const RmsNormBackwardArgs& args) : tile(args.in.cols) {
+    const auto plan_tile = [&] {
+      return plan_rows<N>(
+          args.in.rows, tile,
+          {backward_element_bytes<T>(args), true, ColumnSums<T, N>::team_bytes(tile)});
+    };
+    // Several blocks of such tiles fit a multiprocessor, and one of them fits any device.
+    constexpr int64_t kTile = int64_t{512} * N;
+    rows = plan_tile();
+    if (!rows.holds_row) {
+      tile = kTile;
+      rows = plan_tile();
+      measures = args.split.given == nullptr;
+    }
+    rows.geometry.blocks = summing_blocks<N>(args.in.rows, rows.geometry);
+    statistics_bytes = measures ? args.in.rows * int64_t{sizeof(RmsNormSums<double>)} : 0;
+  }
+
+  // The rows' statistics come first, and then the sums of each block.
+  [[nodiscard]] int64_t workspace_bytes() const {
+    return statistics_bytes + (rows.geometry.blocks * tile * int64_t{sizeof(Acc<T>)});
+  }
+
+  int64_t tile;
+  RowPlan rows;
+  bool measures = false;
+  int64_t statistics_bytes;
+};
+
+// Null stays null.
+template <typename T, typename Void>
+Void* from_column(Void* data, int64_t col) {
+  using Element = std::conditional_t<std::is_const_v<Void>, const T, T>;
+  return data == nullptr ? data : static_cast<Element*>(data) + col;
+}
+
+template <typename T, typename W>
+void launch_with_weight_grad(RmsNormBackwardArgs args, CudaContext context) {
+  const WeightGradPlan<T> plan(args);
+  if (plan.measures) {
+    args.split = {.measured = context.workspace, .given = nullptr};
+    launch_without_weight_grad<T, W>(args, context);
+    args.split = {.measured = nullptr, .given = context.workspace};
+  }
+  auto* sums = static_cast<Acc<T>*>(from_column<char>(context.workspace, plan.statistics_bytes));
+  const int64_t blocks = plan.rows.geometry.blocks;
+  for (int64_t col = 0; col < args.in.cols; col += plan.tile) {
+    RmsNormBackwardArgs tile = args;
+    tile.in.cols = std::min(plan.tile, args.in.cols - col);
+    tile.in.weight = from_column<W>(args.in.weight, col);
+    tile.grad_x.data = from_column<T>(args.grad_x.data, col);
+    for (Input* input : {&tile.in.x, &tile.grad, &tile.grad_sum}) {
+      input->data = from_column<T>(input->data, col);
+    }
+    launch(rms_norm_backward_kernel<T, W>, plan.rows.geometry, context, tile, plan.rows.ring, sums);
+    launch(sum_columns_kernel<W>, plan_columns(tile.in.cols, blocks), context, sums, blocks,
+           tile.in.cols, static_cast<W*>(args.grad_weight) + col);
+  }
+}
+
+CudaError run_norm(const RmsNormBackwardArgs& args, CudaContext context) {
+  Dtypes::visit(args.in.dtype, args.in.weight_dtype, [&]<typename T, typename W>(T, W) {
+    if (args.grad_weight == nullptr) {
+      launch_without_weight_grad<T, W>(args, context);
+    } else {
+      launch_with_weight_grad<T, W>(args, context);
+    }
+  });
   return launch_error();
 }
 
@@ -237,18 +260,20 @@ CudaError run(const RmsNormBackwardArgs& args, CudaContext context) {
 }  // namespace gpu
 
 CudaError run_cuda(const RmsNormArgs& args, CudaContext context) {
-  return gpu::run(args, context);
+  return gpu::run_norm(args, context);
 }
 
 CudaError run_cuda(const RmsNormBackwardArgs& args, CudaContext context) {
-  return gpu::run(args, context);
+  return gpu::run_norm(args, context);
 }
 
 std::int64_t cuda_workspace_bytes(const RmsNormBackwardArgs& args) {
   std::int64_t bytes = 0;
-  gpu::visit_backward(args, [&]<typename T>(T, auto, auto, gpu::Geometry, std::int64_t teams) {
-    bytes = teams * args.in.cols * static_cast<std::int64_t>(sizeof(Acc<T>));
-  });
+  if (args.grad_weight != nullptr) {
+    gpu::Dtypes::visit(args.in.dtype, [&]<typename T>(T) {
+      bytes = gpu::WeightGradPlan<T>(args).workspace_bytes();
+    });
+  }
   return bytes;
 }
 

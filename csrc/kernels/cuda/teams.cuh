@@ -1,4 +1,14 @@
 // Kernels in which a team of threads reduces a line, that is a row or a column, and then maps it.
+//
+// rows.cuh and columns.cuh each give a thread its share of a line, with one interface:
+//
+//   auto x = share.operand(line);
+//   share.visit([&]<int K>(Width<K>, int64_t at, const auto& values) { ... }, x);
+//   ... Team::reduce ...
+//   share.revisit(the same, x);
+//
+// The function gets K adjacent elements of each operand, `at` elements into the line. Both calls
+// keep several loads in flight.
 #pragma once
 
 #include <algorithm>
@@ -9,14 +19,23 @@
 
 namespace dtensor_rules::kernels::gpu {
 
-// With this many threads each may use 128 registers. Kernels bound themselves to one such block per
-// multiprocessor, or the compiler spills registers to fit more.
 inline constexpr int kMaxTeamThreads = 512;
 
-// A thread keeps its first few full packs in registers between passes and reads the rest again.
-inline constexpr int kPacksPerThread = 4;
-template <int N>
-inline constexpr int kHeldPacks = N == 1 ? 0 : kPacksPerThread;
+// How many of the largest blocks a kernel on T must fit into a multiprocessor's registers. Two
+// leave a thread 64, which is too few for float64.
+template <typename T>
+inline constexpr int kTeamBlocks = sizeof(T) == sizeof(double) ? 1 : 2;
+
+// Of each operand, by each thread.
+inline constexpr int kLoadsInFlight = 8;
+
+// The visits that read an operand. In the others its values mean nothing.
+enum class ReadBy : std::uint8_t { kNone, kRevisit, kAll };
+
+// Whether a kernel both reduces and maps its lines.
+inline bool is_whole(Split split) {
+  return split.measured == nullptr && split.given == nullptr;
+}
 
 struct Geometry {
   int64_t blocks;
@@ -24,10 +43,10 @@ struct Geometry {
   std::size_t shared_bytes;
 };
 
-// The power of two, at most `limit`, that gives each thread no more than kPacksPerThread.
-inline unsigned team_size_for(int64_t packs, unsigned limit) {
+// The power of two, at most `limit`, that gives each thread no more than `each` of the items.
+inline unsigned team_size_for(int64_t items, int each, unsigned limit) {
   unsigned size = 1;
-  while (size < limit && int64_t{size} * kPacksPerThread < packs) {
+  while (size < limit && int64_t{size} * each < items) {
     size *= 2;
   }
   return size;
@@ -55,13 +74,13 @@ struct RowTeam {
   static __device__ __forceinline__ int teams() { return static_cast<int>(blockDim.y); }
   static __device__ __forceinline__ int team() { return static_cast<int>(threadIdx.y); }
 
+  // What `reduce` needs at the start of shared memory.
+  static constexpr int kSharedBytes = kMaxTeamThreads / kWarpSize * sizeof(double);
+
   static Geometry geometry(int64_t lines, int64_t packs) {
-    constexpr unsigned kSmallBlock = 128;
-    const unsigned threads = team_size_for(packs, kMaxTeamThreads);
-    const bool spans_warps = threads > kWarpSize;
-    const unsigned count = spans_warps ? 1 : kSmallBlock / threads;
-    return {std::min(ceil_div(lines, count), kMaxBlocks), dim3(threads, count),
-            spans_warps ? threads / kWarpSize * sizeof(double) : 0};
+    const unsigned threads = team_size_for(packs, 4, kMaxTeamThreads);
+    const unsigned count = threads > kWarpSize ? 1 : 128 / threads;
+    return {std::min(ceil_div(lines, count), kMaxBlocks), dim3(threads, count), kSharedBytes};
   }
 
   // Every thread of the block must call this. Each gets the result of its team.
@@ -103,106 +122,54 @@ struct ColumnTeam {
   static __device__ __forceinline__ int teams() { return static_cast<int>(blockDim.x); }
   static __device__ __forceinline__ int team() { return static_cast<int>(threadIdx.x); }
 
-  static Geometry geometry(int64_t lines, int64_t packs) {
-    const unsigned threads = team_size_for(packs, kMaxTeamThreads / kWarpSize);
-    const unsigned count = kMaxTeamThreads / threads;
-    return {std::min(ceil_div(lines, count), kMaxBlocks), dim3(count, threads),
-            kMaxTeamThreads * sizeof(double)};
-  }
+  static constexpr int kSharedBytes = kMaxTeamThreads * sizeof(double);
 
   template <typename A, typename Combine>
   static __device__ __forceinline__ A reduce(A value, Combine combine) {
-    A* partial = shared_memory<A>() + team();
-    partial[int64_t{rank()} * teams()] = value;
+    A* partial = shared_memory<A>();
+    const int own = (rank() * teams()) + team();
+    partial[own] = value;
     sync_block();
-    value = partial[0];
-    for (int other = 1; other < size(); ++other) {
-      value = combine(value, partial[int64_t{other} * teams()]);
+#pragma unroll 1
+    for (int half = size() / 2; half > 0; half /= 2) {
+      if (rank() < half) {
+        partial[own] = combine(partial[own], partial[own + (half * teams())]);
+      }
+      sync_block();
     }
+    value = partial[team()];
     sync_block();
     return value;
   }
 };
 
-// The packs of one line that fall to this thread. Their elements lie `pitch` apart, which is 1
-// unless N is.
-template <typename Team, int N>
-struct Share {
-  int64_t packs;
-  int64_t pitch;
+// How many of a line's items fall to this thread when they are dealt in turn.
+template <typename Team>
+__device__ __forceinline__ int64_t dealt(int64_t items) {
+  return (items + (Team::size() - 1 - Team::rank())) >> log2_of(Team::size());
+}
 
-  // True for one thread of each line.
-  __device__ __forceinline__ bool leads() const { return packs != 0 && Team::rank() == 0; }
-
-  // Calls `f(slot, offset)`. Slots under kHeldPacks are constants once this is inlined.
-  template <typename F>
-  __device__ __forceinline__ void for_each(const F& f) const {
-    for_each_held(f);
-#pragma unroll 1
-    for (int64_t pack = Team::rank() + (kHeldPacks<N> * Team::size()); pack < packs;
-         pack += Team::size()) {
-      f(kHeldPacks<N>, pack * N * pitch);
-    }
-  }
-
-  template <typename F>
-  __device__ __forceinline__ void for_each_held(const F& f) const {
-    for_lanes<kHeldPacks<N>>([&](int slot) {
-      const int pack = Team::rank() + (slot * Team::size());
-      if (pack < packs) {
-        f(slot, int64_t{pack} * N);
-      }
-    });
-  }
-};
-
-// An operand's line, read through the thread's Share.
-template <typename T, int N>
-class Held {
- public:
-  template <typename Team>
-  __device__ __forceinline__ Held(const Share<Team, N>& share, const T* line) : line_(line) {
-    share.for_each_held([&](int slot, int64_t at) { held_[slot] = load_packed<N>(line + at); });
-  }
-
-  __device__ __forceinline__ Lanes<Acc<T>, N> operator()(int slot, int64_t at) const {
-    return slot < kHeldPacks<N> ? unpack(held_[slot]) : load<N>(line_ + at);
-  }
-
-  __device__ __forceinline__ const T* line() const { return line_; }
-
-  // Writes the sum of this operand and `other` to `line`, and stands for that from then on.
-  template <typename Team>
-  __device__ __forceinline__ void add_into(const Share<Team, N>& share, const Held& other,
-                                           T* line) {
-    share.for_each([&](int slot, int64_t at) {
-      const auto a = (*this)(slot, at);
-      const auto b = other(slot, at);
-      const Packed<T, N> sum = pack_lanes<T, N>([&](int i) { return a[i] + b[i]; });
-      store_packed(line + at, sum);
-      if (slot < kHeldPacks<N>) {
-        held_[slot] = sum;
-      }
-    });
-    line_ = line;
-  }
-
- private:
-  const T* line_;
-  Packed<T, N> held_[kPacksPerThread]{};
-};
-
-// Calls `f(line, share)` for the lines of this thread's team. A team past the last line gets line 0
-// with no packs, because it must still take part in its block's reductions.
-template <typename Team, int N, typename F>
-__device__ __forceinline__ void for_each_line(int64_t lines, int64_t size, int64_t pitch,
-                                              const F& f) {
+// Calls `f(line, real)` for the lines of this thread's team. A team past the last line gets line 0
+// as one that is not real, because it must still take part in its block's reductions.
+template <typename Team, typename F>
+__device__ __forceinline__ void for_each_line(int64_t lines, const F& f) {
 #pragma unroll 1
   for (int64_t first = int64_t{blockIdx.x} * Team::teams(); first < lines;
        first += int64_t{gridDim.x} * Team::teams()) {
     const int64_t line = first + Team::team();
-    f(line < lines ? line : 0, Share<Team, N>{line < lines ? size / N : 0, pitch});
+    f(line < lines ? line : 0, line < lines);
   }
+}
+
+// For the loss, which walks its rows by itself.
+template <typename Team, int N, typename F>
+__device__ __forceinline__ void for_each_line(int64_t lines, int64_t size, int64_t /*pitch*/,
+                                              const F& f) {
+  struct Share {
+    int64_t packs;
+    __device__ bool leads() const { return packs != 0 && Team::rank() == 0; }
+  };
+  for_each_line<Team>(lines, [&](int64_t line, bool real) { f(line, Share{real ? size : 0}); });
 }
 
 template <typename... Params, typename... Args>

@@ -4,6 +4,8 @@
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 
+#include <bit>
+#include <cfloat>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -21,6 +23,7 @@ namespace dtensor_rules::kernels::gpu {
 
 using emulation::blockDim;
 using emulation::blockIdx;
+using emulation::commit_copies;
 using emulation::dim3;
 using emulation::gridDim;
 using emulation::sync_block;
@@ -37,6 +40,14 @@ struct alignas(16) Bytes16 {
 // Low enough that small problems take the kernels' loops over the grid.
 inline constexpr std::int64_t kMaxBlocks = 9;
 
+inline int max_shared_bytes() {
+  return emulation::device.shared_bytes;
+}
+
+inline int multiprocessors() {
+  return emulation::device.multiprocessors;
+}
+
 template <typename... Params, typename... Args>
 void launch(void (*kernel)(Params...), std::int64_t blocks, dim3 block, std::size_t shared_bytes,
             CudaContext /*context*/, const Args&... args) {
@@ -48,6 +59,10 @@ inline CudaError launch_error() {
   return nullptr;
 }
 
+inline int log2_of(int power_of_two) {
+  return std::countr_zero(static_cast<unsigned>(power_of_two));
+}
+
 template <typename T>
 T shuffle_xor(T value, int mask) {
   return static_cast<T>(emulation::shuffle_xor(value, mask));
@@ -56,6 +71,17 @@ T shuffle_xor(T value, int mask) {
 template <typename T>
 T* shared_memory() {
   return static_cast<T*>(emulation::shared_memory());
+}
+
+// The sanitizers check both addresses of the assignment.
+inline void copy_async(Bytes16* to, const Bytes16* from) {
+  *to = *from;
+  emulation::delay_copy(to);
+}
+
+template <int kPending>
+void await_copies() {
+  emulation::await_copies(kPending);
 }
 
 inline void store_global(Bytes16* to, Bytes16 value) {
@@ -72,6 +98,11 @@ inline void assert_target_agreed(bool agreed) {
 
 inline float fast_exp(float x) {
   return std::exp(x);
+}
+
+inline float fast_normal_exp(float x) {
+  const float power = std::exp(x);
+  return power < FLT_MIN ? 0 : power;
 }
 
 inline float fast_divide(float a, float b) {
