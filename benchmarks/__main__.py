@@ -22,6 +22,7 @@ SUITES = {
     "by_hand": 0,
     "blocks": 2,
     "kernels": 0,
+    "bandwidth": 0,
     "projection": 0,
     "split": 2,
     "sequences": 2,
@@ -142,6 +143,9 @@ def main() -> None:
         print(f"\n## {name}\n", flush=True)
         if options.device == "cuda" and torch.cuda.device_count() < SUITES[name]:
             print(f"Not run: it needs {SUITES[name]} GPUs.")
+            continue
+        if name == "bandwidth" and options.device == "cpu" and not options.quick:
+            print("Not run: it needs --device cuda.")
             continue
         rows = _launch(name, options)
         print(_table(rows), flush=True)

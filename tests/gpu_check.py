@@ -75,8 +75,8 @@ def command(stage, gpus):
         torchrun = [PYTHON, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         example = ["examples/train_llama.py", f"--device={device}", "--steps=5", "--check"]
         return [*torchrun, f"--nproc-per-node={gpus or 2}", *example]
-    size = ["--only=bfloat16"] if gpus else ["--quick", "--only=^swiglu .*bfloat16"]
-    return [PYTHON, "-m", "benchmarks", f"--device={device}", "kernels", *size]
+    size = [] if gpus else ["--quick"]
+    return [PYTHON, "-m", "benchmarks", f"--device={device}", "bandwidth", *size]
 
 
 def describe_ranks(gpus):
