@@ -5,11 +5,12 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from benchmarks.gpu_peers import PEERS, WAIT_FOR_THE_GPU
+from benchmarks.gpu_peers import OVERWRITE, PEERS, WAIT_FOR_THE_GPU
 from benchmarks.harness import Figure, Row, Settings, assert_close, race
 from benchmarks.kernels import training_step
 from tests.op_table import BY_NAME, Op, as_list
@@ -70,6 +71,11 @@ def _operands(settings: Settings, name: str, rows: int, width: int) -> list[torc
     return [*matrices, draw(width)] if name.endswith("rms_norm") else matrices
 
 
+def _some_rows(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    rows = [torch.atleast_1d(result.detach()) for result in results]
+    return [torch.cat([it[:: max(1, len(it) // 64)], it[-1:]]) for it in rows]
+
+
 def _measure(
     settings: Settings, step: Step, capture: bool = True
 ) -> tuple[Figure, list[torch.Tensor]]:
@@ -85,9 +91,7 @@ def _measure(
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             results = step()
         call = graph.replay
-    figure = race(settings, {"step": call}, rounds=5)["step"]
-    rows = [torch.atleast_1d(result.detach()) for result in results]
-    return figure, [torch.cat([it[:: max(1, len(it) // 64)], it[-1:]]) for it in rows]
+    return race(settings, {"step": call}, rounds=5)["step"], _some_rows(results)
 
 
 def _copy_seconds(settings: Settings, elements: float) -> float:
@@ -102,6 +106,10 @@ def _step(op: Op, function: Callable[..., Any], tensors: list[torch.Tensor], bot
     step = training_step(op, function, tensors, {})
     # The tensors now require gradients, so forward saves what it would in training.
     return step if both else lambda: as_list(function(*tensors))
+
+
+def _on_copies(function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
+    return function(*(tensor.clone() for tensor in tensors))
 
 
 def _contenders(settings: Settings, op: Op, with_peers: bool) -> dict[str, Callable[..., Any]]:
@@ -136,7 +144,12 @@ def measure_row(
     for name in [name for name in functions if name != "ours"]:
         capture = (name, op.name) not in WAIT_FOR_THE_GPU
         try:
-            figure, found = _measure(settings, _step(op, functions[name], tensors, both), capture)
+            function, own = functions[name], tensors
+            if overwrites := (name, op.name) in OVERWRITE:
+                own = [tensor.detach().clone() for tensor in tensors]
+            figure, found = _measure(settings, _step(op, function, own, both), capture)
+            if overwrites:
+                found = _some_rows(_step(op, partial(_on_copies, function), tensors, both)())
             assert_close(found, expected, f"{case}, {name}")
         except Exception as error:
             if name == "eager" and not isinstance(error, torch.OutOfMemoryError):

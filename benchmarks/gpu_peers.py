@@ -15,8 +15,7 @@ def _quack(name: str, module: str = "quack") -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-# A peer's package, and its function for each op. None may overwrite an input, since every call
-# gets the same ones. Liger's swiglu does that in backward, so it is absent.
+# A peer's package, and its function for each op.
 PEERS: dict[str, tuple[str, dict[str, Callable[..., Any]]]] = {
     "liger": (
         "liger_kernel",
@@ -24,7 +23,8 @@ PEERS: dict[str, tuple[str, dict[str, Callable[..., Any]]]] = {
             "softmax": lambda x: _liger("softmax")(x),
             "rms_norm": lambda x, weight: _liger("rms_norm")(x, weight, EPS, in_place=False),
             "add_rms_norm": lambda *it: _liger("fused_add_rms_norm")(*it, EPS, in_place=False),
-            "cross_entropy": lambda *it: _liger("cross_entropy")(*it, in_place=False),
+            "cross_entropy": lambda *it: _liger("cross_entropy")(*it),
+            "swiglu": lambda *it: _liger("swiglu")(*it),
             "linear_cross_entropy": lambda *it: _liger("fused_linear_cross_entropy")(*it),
         },
     ),
@@ -47,3 +47,5 @@ PEERS: dict[str, tuple[str, dict[str, Callable[..., Any]]]] = {
 
 # These read a number back from the GPU, which a graph cannot capture.
 WAIT_FOR_THE_GPU = {("liger", "cross_entropy"), ("liger", "linear_cross_entropy")}
+# These write gradients over their inputs, so only a first call gives the right results.
+OVERWRITE = {("liger", "cross_entropy"), ("liger", "swiglu")}
