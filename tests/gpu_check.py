@@ -69,7 +69,8 @@ def command(stage, gpus):
         backend = f"--distributed-backend={'cuda' if gpus else 'gloo'}"
         return [*pytest, backend, *distributed_files(stage)]
     if stage in ("memcheck", "racecheck"):
-        tests = [*pytest, VALUES, "-k", f"{device} and test_values_and_gradients and float32"]
+        chosen = f"{device} and (test_values_and_gradients or long_rows) and float32"
+        tests = [*pytest, VALUES, "tests/unit/test_ops_cuda.py", "-k", chosen]
         return [*sanitizer(stage), *tests] if gpus else tests
     if stage == "example":
         torchrun = [PYTHON, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
