@@ -142,14 +142,20 @@ void test_options(Dtype dtype, const Case& shape, const kernels::LossOptions& op
 
   const double count = mean ? 4 : 1;
   Matrix grads(widened(dtype), 3, shape.rows);
-  Matrix grad_logits(dtype, shape, 1);
+  Matrix apart(dtype, shape, 1);
   grads.randomise();
   const auto given = [&](int i) {
     return i == 0 || options.log_probs ? kernels::Input{grads.row(i), mean ? 0 : 1}
                                        : kernels::Input{};
   };
+  // Tiles get their gradient in their own memory.
+  const bool in_place = !mean && shape.odd_operand <= 0;
+  Matrix tile = forward.logits;
+  Matrix& grad_logits = in_place ? tile : apart;
   for (const auto& [first, cols] : pieces_of(shape.cols)) {
-    run_cuda(kernels::CrossEntropyBackwardArgs{forward.piece(first, cols),
+    kernels::LogitPiece piece = forward.piece(first, cols);
+    piece.logits = tile.input(first);
+    run_cuda(kernels::CrossEntropyBackwardArgs{piece,
                                                options,
                                                {given(0), given(1), given(2)},
                                                mean ? &count : nullptr,
@@ -193,6 +199,15 @@ void test_targets_that_differ_among_ranks() {
   }
 }
 
+// A row is read once, and that of an ignored token not at all.
+void test_traffic() {
+  constexpr int64_t kPacks = 6000;
+  const kernels::LossOptions options{
+      .classes = kPacks * 4, .ignore_index = kIgnored, .log_probs = true};
+  expect_copies(kPacks,
+                [&] { Forward(Dtype::kFloat32, {2, kPacks * 4}, options, false, {1, kIgnored}); });
+}
+
 void test(Dtype dtype, const Case& shape) {
   const int64_t n = shape.cols;
   test_options(dtype, shape, {n, kIgnored}, false);
@@ -217,7 +232,8 @@ void test(Dtype dtype, const Case& shape) {
 }  // namespace dtensor_rules::emulation
 
 int main() {
-  dtensor_rules::emulation::for_each_case(2, dtensor_rules::emulation::test);
+  dtensor_rules::emulation::for_each_row_case(2, dtensor_rules::emulation::test);
+  dtensor_rules::emulation::test_traffic();
   dtensor_rules::emulation::test_targets_out_of_range();
   dtensor_rules::emulation::test_targets_that_differ_among_ranks();
 }

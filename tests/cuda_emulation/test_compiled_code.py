@@ -75,7 +75,7 @@ def test_elementwise_kernels_of_full_packs_move_128_bits(compiled):
 
 def test_rows_of_any_width_move_128_bits_with_8_loads_in_flight(compiled):
     """These are all the kernels of rows: there is none for odd widths."""
-    for name, code in kernels_of(compiled, "^(?!.*(elementwise|ColumnShare|sum_columns|logits_k))"):
+    for name, code in kernels_of(compiled, "^(?!.*(elementwise|ColumnShare|sum_columns))"):
         assert re.search(r"cp\.async\.cg\.shared\.global .*, 16;", code), name
         assert set(re.findall(r"cp\.async\.wait_\w+ ?\d*", code)) == {"cp.async.wait_group 7"}, name
         assert re.search(f"st{WIDE}", code) or "LogitStatisticsArgs" in name, name
@@ -90,3 +90,10 @@ def test_the_next_weights_are_loaded_before_the_store(compiled):
 def test_columns_have_8_loads_in_flight(compiled):
     for name, code in kernels_of(compiled, "ColumnShare|sum_columns"):
         assert most_loads_in_flight(code) >= 8, name
+
+
+def test_rows_compile_for_a_gpu_without_asynchronous_copies(tmp_path):
+    flags = [*COMMON_FLAGS, "--expt-relaxed-constexpr", "-arch=sm_75", "--ptx"]
+    command = [NVCC, *flags, "-o", tmp_path / "old.ptx", "csrc/kernels/cuda/cross_entropy.cu"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    assert "cp.async" not in (tmp_path / "old.ptx").read_text()

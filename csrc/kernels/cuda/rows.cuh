@@ -51,11 +51,13 @@ RowPlan plan_rows(int64_t rows, int64_t cols, RowNeeds needs) {
   // kernel's own shared memory would leave room for few warps, and in a team of under 8 threads,
   // which cannot read a cache line at once. The head and the tail need threads too.
   constexpr int kFewPacks = kLoadsInFlight / 2;
+  // A row that is not held needs no large team, and more blocks hide each other's reductions.
+  const unsigned largest = needs.twice ? kMaxTeamThreads : kMaxTeamThreads / 2;
   const int64_t packs = cols / N;
   const int64_t edges = cols % N == 0 ? 0 : std::min(cols, int64_t{2} * N);
-  const unsigned wanted = std::max(
-      team_size_for(packs, needs.team_bytes == 0 ? kLoadsInFlight : kFewPacks, kMaxTeamThreads),
-      team_size_for(std::max(packs, edges), kFewPacks, 8));
+  const unsigned wanted =
+      std::max(team_size_for(packs, needs.team_bytes == 0 ? kLoadsInFlight : kFewPacks, largest),
+               team_size_for(std::max(packs, edges), kFewPacks, 8));
   const int64_t limit = max_shared_bytes();
   for (unsigned block = std::max(wanted, kSmallBlock);; block /= 2) {
     const unsigned threads = std::min(wanted, block);

@@ -11,7 +11,6 @@
 // keep several loads in flight.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -76,12 +75,6 @@ struct RowTeam {
 
   // What `reduce` needs at the start of shared memory.
   static constexpr int kSharedBytes = kMaxTeamThreads / kWarpSize * sizeof(double);
-
-  static Geometry geometry(int64_t lines, int64_t packs) {
-    const unsigned threads = team_size_for(packs, 4, kMaxTeamThreads);
-    const unsigned count = threads > kWarpSize ? 1 : 128 / threads;
-    return {std::min(ceil_div(lines, count), kMaxBlocks), dim3(threads, count), kSharedBytes};
-  }
 
   // Every thread of the block must call this. Each gets the result of its team.
   template <typename A, typename Combine>
@@ -159,17 +152,6 @@ __device__ __forceinline__ void for_each_line(int64_t lines, const F& f) {
     const int64_t line = first + Team::team();
     f(line < lines ? line : 0, line < lines);
   }
-}
-
-// For the loss, which walks its rows by itself.
-template <typename Team, int N, typename F>
-__device__ __forceinline__ void for_each_line(int64_t lines, int64_t size, int64_t /*pitch*/,
-                                              const F& f) {
-  struct Share {
-    int64_t packs;
-    __device__ bool leads() const { return packs != 0 && Team::rank() == 0; }
-  };
-  for_each_line<Team>(lines, [&](int64_t line, bool real) { f(line, Share{real ? size : 0}); });
 }
 
 template <typename... Params, typename... Args>
