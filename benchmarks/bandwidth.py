@@ -45,7 +45,9 @@ FAMILIES = (
     ),
     Family("softmax", 2, ((32768, 1024), _MODEL, _GPT2, _LLAMA3, _LONGEST)),
     Family("cross_entropy", 1, ((16384, 32000), _GPT2, _LONGEST)),
+    Family("token_log_probs", 1, (_GPT2, _LLAMA3)),
     Family("linear_cross_entropy", 0, (_LLAMA3,)),
+    Family("linear_token_log_probs", 0, (_LLAMA3,)),
     Family("add_rms_norm", 4, (_MODEL,)),
     Family("log_softmax", 2, (_LLAMA3,)),
     Family("swiglu", 3, ((16384, 14336),)),
@@ -73,7 +75,7 @@ def _operands(settings: Settings, name: str, rows: int, width: int) -> list[torc
 
 def _some_rows(results: list[torch.Tensor]) -> list[torch.Tensor]:
     rows = [torch.atleast_1d(result.detach()) for result in results]
-    return [torch.cat([it[:: max(1, len(it) // 64)], it[-1:]]) for it in rows]
+    return [torch.cat([it[:: max(1, len(it) // 256)], it[-1:]]) for it in rows]
 
 
 def _measure(

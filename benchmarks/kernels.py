@@ -1,6 +1,5 @@
 """Each op, forward plus backward, beside eager, Inductor and a copy of the bytes it must move."""
 
-import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,18 +27,6 @@ def training_step(
     return step
 
 
-def _liger(op: Op) -> Callable[..., Any] | None:
-    """Liger's cross entropy is absent because it overwrites its input."""
-    if importlib.util.find_spec("liger_kernel") is None:
-        return None
-    liger = importlib.import_module("liger_kernel.transformers.functional")
-    functions: dict[str, Callable[..., Any]] = {
-        "softmax": lambda x: liger.liger_softmax(x),
-        "rms_norm": lambda x, weight: liger.liger_rms_norm(x, weight, 1e-6, in_place=False),
-    }
-    return functions.get(op.name)
-
-
 def _require_vector_code() -> None:
     from torch._inductor.cpu_vec_isa import pick_vec_isa
 
@@ -55,8 +42,6 @@ def _row(settings: Settings, case: str, op: Op, sample: Sample, dtype: torch.dty
         "eager": op.peer,
         backend: torch.compile(op.peer, backend=backend, fullgraph=True, dynamic=False),
     }
-    if settings.device == "cuda" and (liger := _liger(op)):
-        functions["liger"] = liger
     tensors = sample.tensors(dtype, settings.device)
     steps = {name: training_step(op, f, tensors, sample.kwargs) for name, f in functions.items()}
     wide = [t.detach().float() if is_floating(t) else t for t in tensors]
