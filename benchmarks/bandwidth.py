@@ -115,11 +115,11 @@ def _on_copies(function: Callable[..., Any], *tensors: torch.Tensor) -> Any:
 
 
 def _contenders(settings: Settings, op: Op, with_peers: bool) -> dict[str, Callable[..., Any]]:
-    functions = {"ours": op.function, "eager": op.reference}
+    functions = {"ours": op.function, "eager": op.peer}
     if with_peers:
         torch.compiler.reset()
         backend = "aot_eager" if settings.quick else "inductor"
-        functions[backend] = torch.compile(op.reference, backend=backend, dynamic=False)
+        functions[backend] = torch.compile(op.peer, backend=backend, dynamic=False)
         for name, (package, own) in PEERS.items():
             if op.name in own and settings.device == "cuda" and importlib.util.find_spec(package):
                 functions[name] = own[op.name]
