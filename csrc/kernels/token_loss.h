@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/both_backends.h"
 #include "kernels/cross_entropy.h"
@@ -15,8 +16,10 @@ DTENSOR_RULES_BOTH_BACKENDS A quarter_gap(A high, A low) {
   return (high * 0.25F) - (low * 0.25F);
 }
 
-DTENSOR_RULES_BOTH_BACKENDS double gain_of(const LossOptions& options) {
-  return (options.softcap > 0 ? options.softcap : 1) / options.temperature;
+template <typename A>
+DTENSOR_RULES_BOTH_BACKENDS A gain_of(const LossOptions& options) {
+  return static_cast<A>(options.softcap > 0 ? options.softcap : 1) /
+         static_cast<A>(options.temperature);
 }
 
 DTENSOR_RULES_BOTH_BACKENDS std::int64_t statistics_size(const LossOptions& options) {
@@ -126,14 +129,14 @@ DTENSOR_RULES_BOTH_BACKENDS void absorb_row(const LogitStatisticsArgs& args, std
   line.label = static_cast<A>(kind == TargetKind::kClass ? target % kExactInFloat32
                                                          : -static_cast<std::int64_t>(kind));
   const LogitStatistics<A> before = read_statistics<A>(args.statistics, row, options);
-  write_statistics(args.statistics, row, options, merged(before, line, gain_of(options)));
+  write_statistics(args.statistics, row, options, merged(before, line, gain_of<A>(options)));
 }
 
 template <typename A>
 DTENSOR_RULES_BOTH_BACKENDS TargetKind write_token_loss(const TokenLossArgs& args,
                                                         std::int64_t row) {
   const LossOptions& options = args.options;
-  const double gain = gain_of(options);
+  const double gain = gain_of<A>(options);
   TargetKind kind = kind_of(args.target[row], options);
   LogitStatistics<double> whole{};
   for (std::int64_t index = 0; index < args.pieces; ++index) {
@@ -185,30 +188,35 @@ struct TokenGradient {
   A pull;
 };
 
+// Every thread of a row calls this, so it stays in A: most GPUs are slow in float64.
 template <typename A>
 DTENSOR_RULES_BOTH_BACKENDS TokenGradient<A> token_gradient(const CrossEntropyBackwardArgs& args,
                                                             std::int64_t row) {
   const LossOptions& options = args.options;
   const bool counts = args.piece.target[row] != options.ignore_index;
-  const double divisor = options.temperature * (args.count == nullptr ? 1 : *args.count);
-  const auto upstream = [&](const Input& grad) -> double {
-    return counts && grad.data != nullptr
-               ? static_cast<const A*>(grad.data)[row * grad.stride] / divisor
-               : 0;
+  const A count = args.count == nullptr ? 1 : static_cast<A>(*args.count);
+  const auto upstream = [&](const Input& grad) -> A {
+    return counts && grad.data != nullptr ? static_cast<const A*>(grad.data)[row * grad.stride] /
+                                                count / static_cast<A>(options.temperature)
+                                          : 0;
   };
   const Normalizer<A> normalizer = static_cast<const Normalizer<A>*>(args.normalizers)[row];
-  const double by_loss = upstream(args.grads[0]) * (options.log_probs ? -1 : 1);
-  const double by_entropy = upstream(args.grads[1]);
-  double by_logsumexp = upstream(args.grads[2]);
+  const A by_loss = options.log_probs ? -upstream(args.grads[0]) : upstream(args.grads[0]);
+  const A by_entropy = upstream(args.grads[1]);
+  A by_logsumexp = upstream(args.grads[2]);
   if (counts && options.z_loss > 0) {
-    const double logsumexp = (normalizer.peak * gain_of(options)) - ::log(double{normalizer.scale});
-    by_logsumexp += 2 * options.z_loss * by_loss * logsumexp;
+    A logsumexp = normalizer.peak * gain_of<A>(options);
+    if constexpr (std::is_same_v<A, double>) {
+      logsumexp -= ::log(normalizer.scale);
+    } else {
+      logsumexp -= ::logf(normalizer.scale);
+    }
+    by_logsumexp += 2 * static_cast<A>(options.z_loss) * by_loss * logsumexp;
   }
-  const double by_share = by_loss + by_logsumexp - (by_entropy * normalizer.spread);
-  return {normalizer.peak, static_cast<A>(by_share * normalizer.scale),
-          static_cast<A>(-by_entropy * normalizer.scale),
-          static_cast<A>(by_loss * smoothing_weight<double>(options)),
-          static_cast<A>(by_loss * (1 - options.label_smoothing))};
+  const A by_share = by_loss + by_logsumexp - (by_entropy * normalizer.spread);
+  return {normalizer.peak, by_share * normalizer.scale, -by_entropy * normalizer.scale,
+          by_loss * smoothing_weight<A>(options),
+          by_loss * static_cast<A>(1 - options.label_smoothing)};
 }
 
 }  // namespace dtensor_rules::kernels

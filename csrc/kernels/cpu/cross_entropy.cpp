@@ -23,7 +23,7 @@ class Scores {
   Scores(const T* logits, const LossOptions& options)
       : logits_(logits),
         inverse_cap_(static_cast<Acc<T>>(kForm == Form::kCapped ? 1 / options.softcap : 0)),
-        gain_(static_cast<Acc<T>>(gain_of(options))) {}
+        gain_(gain_of<Acc<T>>(options)) {}
 
   [[nodiscard]] Vec<T> of(Vec<T> logit) const {
     return kForm == Form::kCapped ? tanh<T>(logit * inverse_cap_) : logit;

@@ -16,8 +16,8 @@ template <typename A>
 class Scoring {
  public:
   __device__ __forceinline__ explicit Scoring(const LossOptions& options)
-      : inverse_cap_(static_cast<A>(options.softcap > 0 ? 1 / options.softcap : 0)),
-        gain_(static_cast<A>(gain_of(options))) {}
+      : inverse_cap_(options.softcap > 0 ? 1 / static_cast<A>(options.softcap) : 0),
+        gain_(gain_of<A>(options)) {}
 
   [[nodiscard]] __device__ __forceinline__ bool caps() const { return inverse_cap_ > 0; }
 
