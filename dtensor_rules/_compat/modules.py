@@ -23,6 +23,11 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """All that getattr finds on the instance, its parameters, buffers and submodules included."""
+    return module._modules | module._buffers | module._parameters | vars(module)
+
+
 def unsaved_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 

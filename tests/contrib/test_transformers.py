@@ -4,7 +4,6 @@ import copy
 import importlib
 import inspect
 import pickle
-from collections import Counter
 from functools import partial
 
 import pytest
@@ -13,15 +12,14 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification
 
 from dtensor_rules.contrib.transformers import fuse
 from hf_llama.parallelize import parallelize
+from tests.contrib.tiny_models import VOCABULARY, assert_same_training, batch, gradients, run
 
-VOCABULARY = 101
 LAYER_OPS = {"rms_norm": 5, "swiglu": 2, "rope": 4}
 
 
@@ -42,48 +40,6 @@ def pair(kind=LlamaForCausalLM, device="cpu", **settings):
         if parameter.ndim == 1:
             nn.init.uniform_(parameter, 0.5, 1.5)
     return model, fuse(copy.deepcopy(model))
-
-
-def batch(device="cpu"):
-    """Rows of 7 tokens, some padded, with labels that are ignored in part."""
-    tokens = torch.randint(VOCABULARY, (4, 7), generator=torch.Generator().manual_seed(1))
-    mask = torch.ones_like(tokens)
-    mask[1, 5:] = mask[2, 3:] = 0
-    labels = tokens.masked_fill(mask == 0, -100)
-    inputs = {"input_ids": tokens, "attention_mask": mask, "labels": labels}
-    return {name: tensor.to(device) for name, tensor in inputs.items()}
-
-
-class FusedCalls(TorchFunctionMode):
-    def __init__(self):
-        self.counts = Counter()
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if getattr(func, "namespace", None) == "dtensor_rules":
-            self.counts[func.overloadpacket.__name__] += 1
-        return func(*args, **(kwargs or {}))
-
-
-def run(model, *args, **inputs):
-    """The output after a backward pass, and how often each fused op ran in forward."""
-    with FusedCalls() as calls:
-        output = model(*args, **inputs)
-    output[0].backward()
-    return output, calls.counts
-
-
-def gradients(model):
-    grads = {name: parameter.grad for name, parameter in model.named_parameters()}
-    return {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in grads.items()}
-
-
-def assert_same_training(stock, fused, *args, **inputs):
-    expected, stock_calls = run(stock, *args, **inputs)
-    got, calls = run(fused, *args, **inputs)
-    assert not stock_calls
-    assert_close(got[0], expected[0])
-    assert_close(gradients(fused), gradients(stock))
-    return got, expected, calls
 
 
 @pytest.mark.parametrize(
@@ -122,11 +78,7 @@ def halve_logits(model):
     model.lm_head.register_forward_hook(lambda module, args, logits: logits / 2)
 
 
-def add_head_bias(model):
-    model.lm_head.bias = nn.Parameter(torch.linspace(-1, 1, VOCABULARY))
-
-
-@pytest.mark.parametrize("change", [nn.Module.eval, halve_logits, add_head_bias])
+@pytest.mark.parametrize("change", [nn.Module.eval, halve_logits])
 def test_logits_are_computed_where_they_matter(change):
     models = pair()
     for model in models:

@@ -1,4 +1,4 @@
-"""Puts the fused norm, SwiGLU, RoPE and loss into a Hugging Face Llama."""
+"""Puts the fused norm, SwiGLU, RoPE and loss into a Hugging Face model."""
 
 try:
     import transformers  # noqa: F401
@@ -10,5 +10,6 @@ except ModuleNotFoundError as error:
     ) from error
 
 from dtensor_rules.contrib.transformers._fuse import fuse
+from dtensor_rules.contrib.transformers._report import Part, Report, report
 
-__all__ = ["fuse"]
+__all__ = ["Part", "Report", "fuse", "report"]

@@ -1,20 +1,29 @@
-"""Keeps the fused norms in place when transformers chooses hub kernels.
+"""Reads transformers' marks for hub kernels, and keeps those kernels out of fused modules.
 
-It does so in from_pretrained, and again at each change between train() and eval(). Each time it
-sets or deletes the `forward` attribute of every norm, which is where fuse puts its own.
+transformers chooses them in from_pretrained, and again at each change between train() and eval().
+Each time it sets or deletes the `forward` attribute of every marked module, which is where fuse
+puts its own.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+PROOF = "_dtensor_rules_proof"  # the attribute that every fused module has
 _REPOSITORY = "_kernel_repo"  # where the kernels package notes what it put into a module
-_FUSED = "_dtensor_rules_fused"
-_stock_condition: Callable[[nn.Module], bool] | None = getattr(
-    LlamaRMSNorm, "kernel_condition", None
-)
+
+
+def mark(value: object) -> str:
+    """The name that `use_kernel_forward_from_hub` gave to a class or a function, if any."""
+    return str(getattr(type(value), "kernel_layer_name", ""))
+
+
+def is_marked_function(value: object) -> bool:
+    """The mark turns a function into a module, whose class the kernels package makes."""
+    scope = getattr(getattr(type(value), "forward", None), "__globals__", {})
+    return bool(mark(value)) and scope.get("__name__", "").startswith("kernels.")
 
 
 def is_kernel(forward: Callable[..., Any]) -> bool:
@@ -22,15 +31,20 @@ def is_kernel(forward: Callable[..., Any]) -> bool:
     return hasattr(getattr(forward, "__self__", None), _REPOSITORY)
 
 
+def _takes_kernel(condition: Callable[[nn.Module], bool] | None, module: nn.Module) -> bool:
+    return PROOF not in vars(module) and (condition is None or condition(module))
+
+
+def keep_out_of(cls: Any) -> None:
+    """The kernels package asks the class about each instance. Others get the old answer.
+
+    Turning use_kernels off would not do: it is the outermost model's, which fuse may never see.
+    """
+    condition = getattr(cls, "kernel_condition", None)
+    if hasattr(cls, "kernel_layer_name") and getattr(condition, "func", None) is not _takes_kernel:
+        cls.kernel_condition = staticmethod(partial(_takes_kernel, condition))
+
+
 def keep_out(module: nn.Module) -> None:
     vars(module).pop(_REPOSITORY, None)
-    vars(module)[_FUSED] = True
-
-
-def _takes_hub_kernel(module: nn.Module) -> bool:
-    return _FUSED not in vars(module) and (_stock_condition is None or _stock_condition(module))
-
-
-# The kernels package asks the class about each instance, and other instances get the old answer.
-# Turning use_kernels off would not do: it is the outermost model's, which fuse may never see.
-LlamaRMSNorm.kernel_condition = staticmethod(_takes_hub_kernel)  # type: ignore[attr-defined]
+    keep_out_of(type(module))

@@ -1,4 +1,4 @@
-"""The next-token loss of LlamaForCausalLM, from logits or straight from the hidden states."""
+"""The next-token loss of a causal model, from logits or straight from the hidden states."""
 
 import inspect
 import math
@@ -9,15 +9,18 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
-from transformers.modeling_outputs import CausalLMOutputWithPast
-from transformers.models.llama.modeling_llama import LlamaForCausalLM
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from dtensor_rules import ops
 from dtensor_rules._compat.modules import after_pre_hooks, call_hooks
+from dtensor_rules.contrib.transformers import _proofs
+from dtensor_rules.contrib.transformers._logits import Logits, WithLazyHead, settled
+from dtensor_rules.contrib.transformers._terms import NotFusable
 
-_POSITIONAL = list(inspect.signature(LlamaForCausalLM.forward).parameters)[1:-1]
-# Tensor parallelism of these libraries only moves a Linear's input and output between ranks.
-_LAYOUT_ONLY = (
+HEAD = "_dtensor_rules_head"  # the attribute that names the head, or is None under keep_logits
+# Tensor parallelism of these libraries only moves a module's input and output between ranks.
+LAYOUT_ONLY = (
     "torch.distributed.tensor.",
     "transformers.distributed.tensor_parallel",
     "transformers.integrations.tensor_parallel",
@@ -32,53 +35,11 @@ def _beside(tensor: Tensor, other: Tensor) -> Tensor:
     return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
 
-def _next_token_loss(
-    loss: Callable[..., Tensor],
-    source: Tensor,
-    labels: Tensor,
-    num_items_in_batch: Tensor | int | None = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **_: object,
-) -> Tensor:
-    if shift_labels is None:
-        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    targets = _beside(shift_labels.to(source.device).reshape(source.shape[:-1]), source)
-    reduction = "mean" if num_items_in_batch is None else "sum"
-    total = loss(targets, ignore_index=ignore_index, reduction=reduction)
-    if isinstance(total, DTensor):
-        total = total.full_tensor()
-    if isinstance(num_items_in_batch, Tensor):
-        num_items_in_batch = num_items_in_batch.to(total.device)
-    return total if num_items_in_batch is None else total / num_items_in_batch
-
-
-def loss_of_logits(logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
-    """Takes the place of the model's ``loss_function``."""
-    if logits.shape[-1] != vocab_size:
-        raise ValueError(
-            f"fuse: lm_head gave {logits.shape[-1]} logits for a vocabulary of {vocab_size}. "
-            "If it is tensor-parallel, shard it with use_local_output=False."
-        )
-    return _next_token_loss(partial(ops.cross_entropy, logits), logits, labels, **options)
-
-
-def _only_multiplies(head: nn.Module) -> bool:
-    """Whether nothing is lost by using the head's weight without calling the head."""
-    # FSDP, adapters, quantisation and parametrisations all change the class.
-    if type(head) is not nn.Linear or head.bias is not None:
-        return False
-    extras = [*call_hooks(head), *filter(None, [vars(head).get("forward")])]
-    return all(
-        (getattr(extra, "__module__", "") or "").startswith(_LAYOUT_ONLY) for extra in extras
-    )
-
-
-def _head_input(head: nn.Linear, hidden: Tensor, labels: Tensor, vocab_size: int) -> Tensor | None:
+def _head_input(head: nn.Linear, hidden: Tensor, tokens: int, vocab_size: int) -> Tensor | None:
     """`hidden` as it meets the head's weight, or None where only calling the head can tell."""
     weight = head.weight
     # The hooks may split or gather tokens or classes, so that logits and labels match afterwards.
-    if math.prod(hidden.shape[:-1]) != labels.numel() or weight.shape[0] != vocab_size:
+    if math.prod(hidden.shape[:-1]) != tokens or weight.shape[0] != vocab_size:
         return None
     x: Tensor = after_pre_hooks(head, hidden)
     # transformers' tensor parallelism replaces forward, and takes the input for a replica.
@@ -89,28 +50,118 @@ def _head_input(head: nn.Linear, hidden: Tensor, labels: Tensor, vocab_size: int
     return x if x.shape == hidden.shape and meshes[0] == meshes[1] else None
 
 
-def causal_lm(model: LlamaForCausalLM, *args: Any, **kwargs: Any) -> Any:
-    arguments = {**dict(zip(_POSITIONAL, args, strict=False)), **kwargs}
-    labels = arguments.pop("labels", None)
-    keep = arguments.pop("logits_to_keep", 0)
-    return_dict = arguments.pop("return_dict", None)
+def _loss_op(
+    logits: Tensor | Logits, tokens: int, vocab_size: int
+) -> tuple[Callable[..., Tensor], Tensor]:
+    """The op that lacks only its targets, and its operand that has a row for each token."""
+    if isinstance(logits, Logits):
+        head, computed = logits.head, logits.tensor is not None
+        x = None if computed else _head_input(head, logits.hidden, tokens, vocab_size)
+        if x is not None:
+            logits.in_loss = True
+            (scale, cap), bias = logits.scale_and_cap(), head.bias
+            if scale != 1:
+                x, bias = x * scale, None if bias is None else bias * scale
+            return partial(ops.linear_cross_entropy, x, head.weight, bias=bias, softcap=cap), x
+        logits = logits.compute()
+    if logits.shape[-1] != vocab_size:
+        raise ValueError(
+            f"fuse: the head gave {logits.shape[-1]} logits for a vocabulary of {vocab_size}. "
+            "If it is tensor-parallel, shard it with use_local_output=False."
+        )
+    return partial(ops.cross_entropy, logits), logits
+
+
+def next_token_loss(
+    logits: Tensor | Logits,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **_: object,
+) -> Tensor:
+    """Takes the place of the model's ``loss_function``."""
+    if shift_labels is None:
+        shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    op, source = _loss_op(logits, shift_labels.numel(), vocab_size)
+    targets = _beside(shift_labels.to(source.device).reshape(source.shape[:-1]), source)
+    reduction = "mean" if num_items_in_batch is None else "sum"
+    total = op(targets, ignore_index=ignore_index, reduction=reduction)
+    if isinstance(total, DTensor):
+        total = total.full_tensor()
+    if isinstance(num_items_in_batch, Tensor):
+        num_items_in_batch = num_items_in_batch.to(total.device)
+    # Models add their router loss in place, which autograd forbids on a view such as full_tensor's.
+    return total.clone() if num_items_in_batch is None else total / num_items_in_batch
+
+
+def _only_multiplies(head: Any) -> bool:
+    """Whether nothing is lost by using the head's weight and bias without calling the head."""
+    # FSDP, adapters, quantisation and parametrisations change the class of the head or its weight.
+    if type(head) is not nn.Linear or type(head.weight) not in (nn.Parameter, Tensor, DTensor):
+        return False
+    extras = [*call_hooks(head), *filter(None, [vars(head).get("forward")])]
+    return all((getattr(extra, "__module__", "") or "").startswith(LAYOUT_ONLY) for extra in extras)
+
+
+def why_logits_are_needed(model: nn.Module) -> str | None:
+    head = getattr(model, HEAD)
+    if head is None:
+        return "keep_logits is set"
+    if not _only_multiplies(getattr(model, head, None)):
+        return "the head is more than a plain Linear of the model"
+    return None
+
+
+def why_loss_is_its_own(model: Any) -> str | None:
+    forwards = [_proofs.layers_of(vars(cls).get("forward"))[-1] for cls in type(model).__mro__]
+    if not any("loss_function" in f.__code__.co_names for f in forwards if inspect.isfunction(f)):
+        return "its forward does not use loss_function"
+    # The property logs a warning for each model that takes the default.
+    default = LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
+    loss = vars(model).get("_loss_function", default)
+    overridden = type(model).loss_function is not PreTrainedModel.loss_function
+    if overridden or loss not in (ForCausalLMLoss, next_token_loss):
+        return "it has a loss_function of its own"
+    return None
+
+
+def install(model: Any, keep_logits: bool) -> None:
+    head = model.get_output_embeddings()
+    name = next((name for name, child in model.named_children() if child is head), "lm_head")
+    model.loss_function = next_token_loss
+    setattr(model, HEAD, None if keep_logits else name)
+
+
+def _causal_lm(positional: tuple[str, ...], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    arguments = {**dict(zip(positional, args, strict=False)), **kwargs}
+    keep, return_dict = arguments.get("logits_to_keep", 0), arguments.get("return_dict")
     if not (
         model.training
-        and labels is not None
+        and arguments.get("labels") is not None
         and (isinstance(keep, int) and keep == 0)
         # A tuple leaves out what is None, so without logits its items would move.
         and (model.config.return_dict if return_dict is None else return_dict)
-        and model.loss_function is loss_of_logits
-        and _only_multiplies(model.lm_head)
+        and model.loss_function is next_token_loss
+        and why_logits_are_needed(model) is None
     ):
-        return LlamaForCausalLM.forward(model, *args, **kwargs)
+        return NotImplemented
+    view = WithLazyHead(model, getattr(model, HEAD))
+    return settled(type(model).forward(view, *args, **kwargs))
 
-    outputs = dict(model.model(**arguments, return_dict=True))
-    hidden, head = outputs.pop("last_hidden_state"), model.lm_head
-    x = _head_input(head, hidden, labels, model.config.vocab_size)
-    if x is None:
-        loss = loss_of_logits(head(hidden), labels, model.config.vocab_size, **arguments)
-    else:
-        fused = partial(ops.linear_cross_entropy, x, head.weight)
-        loss = _next_token_loss(fused, x, labels, **arguments)
-    return CausalLMOutputWithPast(loss=loss, **outputs)
+
+def _prove(evidence: _proofs.Evidence) -> tuple[str, _proofs.Run]:
+    # Other code may read the logits from super().forward, or hand them to an autograd.Function.
+    _proofs.require_stock(evidence.function)
+    if "__class__" in _proofs.layers_of(evidence.function)[-1].__code__.co_freevars:
+        raise NotFusable("its forward calls that of a base class")
+    positional = tuple(inspect.signature(evidence.function).parameters)[1:]
+    return "linear_cross_entropy", partial(_causal_lm, positional)
+
+
+def _generates(module: nn.Module) -> bool:
+    return isinstance(module, PreTrainedModel) and isinstance(module, GenerationMixin)
+
+
+LOSS = _proofs.Kind("loss", "forward", _generates, _prove)
