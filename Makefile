@@ -8,12 +8,12 @@ ifeq ($(strip $(TORCH)),)
   VENV ?= .venv
   requirements := torch>=2.11
   # torchvision fits a single build of torch, so a chosen torch gets it only by naming it in TORCH.
-  test_extras := test,transformers,torchvision
+  test_extras := test,test-transformers,torchvision
 else
   spelled := $(subst >,gt,$(subst <,lt,$(subst ==,-,$(notdir $(TORCH)))))
   VENV ?= .venv-$(shell printf %s '$(spelled)' | tr -cs 'A-Za-z0-9.+' -)
   requirements := $(TORCH)
-  test_extras := test,transformers
+  test_extras := test,test-transformers
 endif
 
 library_extras := liger,fla,bitsandbytes,spmd-types
@@ -30,7 +30,7 @@ activate := PATH="$$(cd $(VENV) && pwd)/bin:$$PATH"
 cpp_files = $(shell find $(wildcard csrc tests examples benchmarks dtensor_rules/include) \
 	-name build -prune -o -type f \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 
-.PHONY: test-libraries test-torch-scatter
+.PHONY: test-libraries test-torch-scatter test-transformers
 .PHONY: help demo test test-install lint format fuzz bench gpu-check build compile venv tools clean
 .NOTPARALLEL:
 
@@ -49,6 +49,9 @@ test: compile $(VENV)/.test ## run the tests
 # Triton reads the variable as it is imported, so these tests need a process of their own.
 test-libraries: compile $(VENV)/.libraries ## test with Liger, fla, bitsandbytes and spmd_types
 	$(activate) TRITON_INTERPRET=$${TRITON_INTERPRET:-1} $(python) -m pytest tests/libraries $(ARGS)
+
+test-transformers: compile $(VENV)/.test ## test fuse with every causal model of transformers
+	$(activate) ALL_MODEL_TYPES=1 $(python) -m pytest -s tests/contrib/test_transformers_types.py $(ARGS)
 
 test-install: compile $(VENV)/.install-test ## install in four ways, and train outside the checkout
 	$(activate) $(python) -m pytest tests/install $(ARGS)

@@ -45,6 +45,8 @@ jobs:
         run: make lint PYTHON=python TORCH="$TORCH"
       - if: matrix.libraries
         run: make test-libraries PYTHON=python TORCH="$TORCH"
+      - if: matrix.libraries
+        run: make test-transformers PYTHON=python TORCH="$TORCH"
       - if: matrix.scatter
         run: make test-torch-scatter PYTHON=python TORCH="$TORCH"
         env:

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._mode_utils import no_dispatch
+
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 
 def call_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -30,6 +33,12 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
 
 def unsaved_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def blank(cls: type[Subclass]) -> Subclass:
+    """An empty tensor of this class, even where models are built under FakeTensorMode."""
+    with no_dispatch():
+        return cls()
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:

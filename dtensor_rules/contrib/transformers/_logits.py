@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from dtensor_rules._compat.modules import call_hooks
 
@@ -100,6 +101,8 @@ class Logits:
         return func(*_real(args), **{name: _real(v) for name, v in (kwargs or {}).items()})
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # libraries probe objects for their protocols
+            raise AttributeError(name)
         return getattr(self.compute(), name)
 
     def float(self) -> Any:
@@ -141,7 +144,7 @@ class WithLazyHead:
 
 def settled(output: Any) -> Any:
     """The model's output without the logits that only the loss took, and with all others real."""
-    if isinstance(output, tuple):  # leaving one out would move the others
+    if not isinstance(output, ModelOutput):  # in a tuple, leaving one out would move the others
         return _real(output)
     kept = {
         name: _real(value)

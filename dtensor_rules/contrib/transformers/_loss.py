@@ -14,7 +14,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from dtensor_rules import ops
 from dtensor_rules._compat.modules import after_pre_hooks, call_hooks
-from dtensor_rules.contrib.transformers import _proofs
+from dtensor_rules.contrib.transformers import _functions, _proofs
 from dtensor_rules.contrib.transformers._logits import Logits, WithLazyHead, settled
 from dtensor_rules.contrib.transformers._terms import NotFusable
 
@@ -39,7 +39,7 @@ def _head_input(head: nn.Linear, hidden: Tensor, tokens: int, vocab_size: int) -
     """`hidden` as it meets the head's weight, or None where only calling the head can tell."""
     weight = head.weight
     # The hooks may split or gather tokens or classes, so that logits and labels match afterwards.
-    if math.prod(hidden.shape[:-1]) != tokens or weight.shape[0] != vocab_size:
+    if math.prod(hidden.shape[:-1]) != tokens or weight.shape != (vocab_size, hidden.shape[-1]):
         return None
     x: Tensor = after_pre_hooks(head, hidden)
     # transformers' tensor parallelism replaces forward, and takes the input for a replica.
@@ -115,12 +115,12 @@ def why_logits_are_needed(model: nn.Module) -> str | None:
 
 
 def why_loss_is_its_own(model: Any) -> str | None:
-    forwards = [_proofs.layers_of(vars(cls).get("forward"))[-1] for cls in type(model).__mro__]
+    forwards = [_functions.layers_of(vars(cls).get("forward"))[-1] for cls in type(model).__mro__]
     if not any("loss_function" in f.__code__.co_names for f in forwards if inspect.isfunction(f)):
         return "its forward does not use loss_function"
     # The property logs a warning for each model that takes the default.
-    default = LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)
-    loss = vars(model).get("_loss_function", default)
+    default = LOSS_MAPPING.get(getattr(model, "loss_type", ""), ForCausalLMLoss)
+    loss = getattr(model, "_loss_function", default)
     overridden = type(model).loss_function is not PreTrainedModel.loss_function
     if overridden or loss not in (ForCausalLMLoss, next_token_loss):
         return "it has a loss_function of its own"
@@ -134,7 +134,9 @@ def install(model: Any, keep_logits: bool) -> None:
     setattr(model, HEAD, None if keep_logits else name)
 
 
-def _causal_lm(positional: tuple[str, ...], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _causal_lm(
+    forward: _proofs.Run, positional: tuple[str, ...], model: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     arguments = {**dict(zip(positional, args, strict=False)), **kwargs}
     keep, return_dict = arguments.get("logits_to_keep", 0), arguments.get("return_dict")
     if not (
@@ -147,17 +149,21 @@ def _causal_lm(positional: tuple[str, ...], model: Any, /, *args: Any, **kwargs:
         and why_logits_are_needed(model) is None
     ):
         return NotImplemented
-    view = WithLazyHead(model, getattr(model, HEAD))
-    return settled(type(model).forward(view, *args, **kwargs))
+    return forward(model, *args, **kwargs)
 
 
 def _prove(evidence: _proofs.Evidence) -> tuple[str, _proofs.Run]:
     # Other code may read the logits from super().forward, or hand them to an autograd.Function.
-    _proofs.require_stock(evidence.function)
-    if "__class__" in _proofs.layers_of(evidence.function)[-1].__code__.co_freevars:
+    body = _functions.stock_body(evidence.function)
+    if "__class__" in body.__code__.co_freevars:
         raise NotFusable("its forward calls that of a base class")
+
+    def lazily(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return settled(body(WithLazyHead(model, getattr(model, HEAD)), *args, **kwargs))
+
+    forward = _functions.with_body(evidence.function, lazily)
     positional = tuple(inspect.signature(evidence.function).parameters)[1:]
-    return "linear_cross_entropy", partial(_causal_lm, positional)
+    return "linear_cross_entropy", partial(_causal_lm, forward, positional)
 
 
 def _generates(module: nn.Module) -> bool:

@@ -1,6 +1,6 @@
 """Finds the modules of a model that may have a fused form."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 from torch import nn
@@ -17,7 +17,8 @@ _KINDS = (LOSS, ROPE, EXPERTS, MLP, NORM)
 
 def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module, Proof]]:
     """Each with its name, and a proof or the reason that there is none."""
-    prove = cache(Proof)  # only for this walk: the classes' code may be patched afterwards
+    # The cache lasts for this walk only, as the classes may be patched afterwards.
+    prove: Callable[..., Proof] = cache(Proof)
     for name, module in model.named_modules():
         kind = next((kind for kind in _KINDS if kind.nominates(module)), None)
         if kind is not None:

@@ -18,6 +18,7 @@ from transformers.activations import ACT2FN
 
 from dtensor_rules._compat.modules import call_hooks, own_attributes
 from dtensor_rules.contrib.transformers import _hub
+from dtensor_rules.contrib.transformers._functions import globals_of, package_of
 from dtensor_rules.contrib.transformers._terms import NotFusable, Term, Trace, formula
 
 Facts = tuple[tuple[str, Hashable], ...]
@@ -53,31 +54,6 @@ def facts_of(module: nn.Module) -> Facts:
     return tuple((name, _fact(value)) for name, value in found if name != _hub.PROOF)
 
 
-def layers_of(function: Any) -> list[Any]:
-    """A function and those that it decorates, outermost first."""
-    inner = getattr(function, "__wrapped__", None)
-    return [function, *(layers_of(inner) if inner else ())]
-
-
-def package_of(function: Any) -> str:
-    """Where its code is from. functools.wraps overwrites `__module__`, and leaves the globals."""
-    return str(getattr(function, "__globals__", {}).get("__name__", "")).partition(".")[0]
-
-
-def require_stock(function: Any) -> None:
-    if any(package_of(layer) not in ("transformers", "kernels") for layer in layers_of(function)):
-        raise NotFusable("its forward, or a decorator on it, is not transformers' own")
-
-
-def globals_of(function: FunctionType) -> dict[str, Any]:
-    """The globals that a function may read."""
-    names, codes = [], [function.__code__]
-    for code in codes:
-        names += code.co_names
-        codes += filter(inspect.iscode, code.co_consts)
-    return {name: function.__globals__[name] for name in names if name in function.__globals__}
-
-
 class Evidence:
     """Collects what a proof about one method of a class rests on."""
 
@@ -99,7 +75,7 @@ class Evidence:
         if _hub.is_marked_function(value):
             value = type(value).forward
         if not isinstance(value, FunctionType):
-            if not (type(value) in _CONSTANTS or _is_code(value)):
+            if not (type(value) in _CONSTANTS or _is_library(value)):
                 raise NotFusable(f"it uses a {type(value).__name__} from outside the module")
         elif value not in self._pinned:
             self._pinned.add(value)
@@ -146,8 +122,13 @@ class Evidence:
         trace.refuse(f"its {name} is no number, vector or module")
 
 
-def _is_code(value: Any) -> bool:
-    return isinstance(value, ModuleType | type) or inspect.isbuiltin(value)
+def _is_library(value: Any) -> bool:
+    """Other modules and classes may hold settings, or draw random numbers."""
+    if isinstance(value, type) and issubclass(value, nn.Module):  # as for super()
+        return True
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    is_code = isinstance(value, ModuleType | type) or inspect.isbuiltin(value)
+    return is_code and str(name).partition(".")[0] in ("torch", "math")
 
 
 class _Globals:

@@ -40,7 +40,7 @@ class Report(tuple[Part, ...]):
 def _layer(module: nn.Module, fresh: Proof) -> tuple[str | None, str | None]:
     proof, other = vars(module).get(_hub.PROOF), _parts.replacement(module, fresh.method)
     if proof is None or proof.op is None:
-        wrapped = other and f"its {fresh.method} was wrapped or replaced before fuse"
+        wrapped = f"its {fresh.method} was wrapped or replaced before fuse" if other else None
         return None, fresh.reason or wrapped or "fuse has not been called on it"
     if change := proof.change(module):
         return None, fresh.reason or f"{change} has changed; call fuse again"

@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dtensor_rules import ops
-from dtensor_rules.contrib.transformers import _hub, _proofs
+from dtensor_rules.contrib.transformers import _functions, _hub, _proofs
 from dtensor_rules.contrib.transformers._dtypes import beside, cast, result_dtype
 from dtensor_rules.contrib.transformers._terms import (
     NotFusable,
@@ -126,13 +126,16 @@ def _fused_function(function: Any) -> Callable[..., Any]:
     calls = []
     for options in [{}, *dims]:
         match = partial(_matches, function, count, options, set(_FORMS))
-        calls.append((tuple(options.items()), *under_all_conditions(match, "RoPE")))
+        (form,) = under_all_conditions(match, "RoPE")
+        calls.append((tuple(options.items()), form))
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
         if len(args) == count + 2 and all(isinstance(arg, Tensor) for arg in args):
             *inputs, cos, sin = args
             for options, form in calls:
-                if options == tuple(kwargs.items()) and all(form.takes(x, cos, sin) for x in inputs):
+                if options == tuple(kwargs.items()) and all(
+                    form.takes(x, cos, sin) for x in inputs
+                ):
                     results = tuple(form.fused(x, cos, sin) for x in inputs)
                     return results if count == 2 else results[0]
         return function(*args, **kwargs)
@@ -141,45 +144,27 @@ def _fused_function(function: Any) -> Callable[..., Any]:
 
 
 def _rotations(forward: Any) -> dict[str, Any]:
-    inner = _proofs.layers_of(forward)[-1]
-    found = _proofs.globals_of(inner) if isinstance(inner, FunctionType) else {}
+    inner = _functions.layers_of(forward)[-1]
+    found = _functions.globals_of(inner) if isinstance(inner, FunctionType) else {}
     return {
         name: value
         for name, value in found.items()
-        if _hub.mark(value) == "rotary_pos_emb" or (name.startswith("apply_rot") and callable(value))
+        if _hub.mark(value) == "rotary_pos_emb"
+        or (name.startswith("apply_rot") and callable(value))
     }
-
-
-def _rebound(function: Any, replaced: dict[str, Any]) -> Callable[..., Any]:
-    """A copy of a function that sees other values for some of its globals.
-
-    Its decorators are copied around it, since they rename deprecated arguments such as the cache.
-    """
-    closure, scope = function.__closure__, function.__globals__
-    if inner := getattr(function, "__wrapped__", None):
-        if not any(cell.cell_contents is inner for cell in closure or ()):
-            raise NotFusable("its forward has a decorator that cannot be copied")
-        rebound = CellType(_rebound(inner, replaced))
-        closure = tuple(rebound if cell.cell_contents is inner else cell for cell in closure)
-    else:
-        # Given a module name, torch.compile would look the globals up in that module.
-        scope = {name: value for name, value in scope.items() if name != "__name__"} | replaced
-    copy = FunctionType(function.__code__, scope, None, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
 
 
 def _prove(evidence: _proofs.Evidence) -> tuple[str, _proofs.Run]:
     """Patching the function would change every model, so a copy of `forward` gets another."""
-    _proofs.require_stock(evidence.function)
-    evidence.pin_globals(_proofs.layers_of(evidence.function)[-1])
+    body = _functions.stock_body(evidence.function)
+    evidence.pin_globals(body)
     rotations = _rotations(evidence.function)
     if not rotations:
         raise NotFusable("its forward leaves RoPE to that of a base class")
     for function in rotations.values():
         evidence.pin_code(function)
     fused = {name: _fused_function(function) for name, function in rotations.items()}
-    return "rope", _rebound(evidence.function, fused)
+    return "rope", _functions.with_body(evidence.function, _functions.with_globals(body, fused))
 
 
 def _rotates(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a function on tensors that have no values and no sizes, to find the formula that it computes.
+"""Runs a function on tensors without values or sizes, to find the formula that it computes.
 
 `w * (x.float() * 2).to(x.dtype)` gives a Term with the formula `mul{w, mul{x, 2}}` and the dtype
 that aten would give. Equal formulas differ only in rounding. An operation that is not listed here,
@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+
+from dtensor_rules._compat.modules import blank
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -36,7 +38,7 @@ class Trace:
     def term(self, formula: Hashable, dtype: torch.dtype) -> "Term":
         if torch.is_grad_enabled() != self.grad_enabled:
             self.refuse("it turns gradients on or off")
-        term = Term()
+        term = blank(Term)
         term.run, term.formula, term.precision = self, formula, dtype
         return term
 
@@ -55,7 +57,9 @@ class Trace:
 def under_all_conditions(match: Callable[[Trace], set[Any]], what: str) -> set[Any]:
     """The forms that match whatever a branch finds: dtypes, grad mode, and DTensor or not."""
     found = []
-    for grad, cls, own, other in itertools.product((True, False), (Term, DTensor), *[_FLOATS] * 2):
+    for grad, cls, own, other in itertools.product(
+        (True, False), (Term, DTensor), _FLOATS, _FLOATS
+    ):
         if own != other and not (grad and cls is Term):
             continue
         with torch.set_grad_enabled(grad):
