@@ -141,6 +141,7 @@ def test_generation(model_type):
         ("qwen3", "tp_size", LOSS),
         ("gemma2", "tp_size", LOSS),
         ("phi3", "tp_size", LOSS),
+        ("phi", "tp_size", LOSS),  # a bias that is split too
         ("qwen3_moe", "tp_size", LOSS),
         ("qwen3", "fsdp_size", "cross_entropy"),  # the plan makes the head an FSDP unit
         ("gemma2", "fsdp_size", LOSS),
