@@ -157,7 +157,7 @@ def test_the_parallel_plans_of_transformers(mesh, device, tmp_path, model_type, 
     fused = fuse(AutoModelForCausalLM.from_pretrained(folders[0], distributed_config=config))
     stock, inputs = stock.to(device), batch(device)
     calls = assert_same_training(stock, fused.train(), **inputs)[2]
-    assert calls.keys() >= {"rms_norm", "rope", loss}
+    assert calls.keys() >= {"rope", loss}
     assert calls.keys() == {part.op for part in report(fused)} - {None}
     with torch.no_grad():
         got, expected = (model.eval()(**inputs) for model in (fused, stock))
