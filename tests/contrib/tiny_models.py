@@ -44,15 +44,13 @@ _SETTINGS = {
 }
 SETTINGS = {name: value for names, value in _SETTINGS.items() for name in names.split()}
 _BOTH = {"layer_types": ["linear_attention", "full_attention"]}
+# Gemma 4 does not scale its attention scores, and sharp ones amplify float32's rounding.
+_SOFTER = {"head_dim": 4, "global_head_dim": 4, "rms_norm_eps": 0.01}
 # What some types need besides, to be valid or to have a layer of each kind.
 _SPECIAL = {
     **dict.fromkeys(["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"], _BOTH),
     **dict.fromkeys(["qwen4_text", "qwen4_moe_text"], _BOTH),
-    # Their attention scores are not scaled, so that sharper ones amplify float32's rounding.
-    **dict.fromkeys(
-        ["gemma4_text", "gemma4_unified_text"],
-        {"head_dim": 4, "global_head_dim": 4, "rms_norm_eps": 0.01},
-    ),
+    **dict.fromkeys(["gemma4_text", "gemma4_unified_text"], _SOFTER),
     "bamba": {"attn_layer_indices": [1]},
     "dory": {"initializer_range": 0.3},  # it divides its scales by this, and so their noise
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
