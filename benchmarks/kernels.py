@@ -8,6 +8,8 @@ import torch
 from benchmarks.harness import Row, Settings, assert_close, race
 from tests.op_table import OPS, Op, Sample, as_list, is_floating
 
+_TARGETS = {"add": 1.0, "token_log_probs": 2.0}
+
 
 def training_step(
     op: Op, function: Callable[..., Any], tensors: list[torch.Tensor], kwargs: dict[str, Any]
@@ -58,7 +60,7 @@ def _row(settings: Settings, case: str, op: Op, sample: Sample, dtype: torch.dty
     figures = race(settings, {**steps, "copy": lambda: sink.copy_(source)})
     share = figures["ours"].value / figures.pop("copy").value
     note = f"{1 / share:.0%} of copy bandwidth" if source.is_cuda else f"{share:.2f}x a copy"
-    return Row(case, figures, 1.0, note)
+    return Row(case, figures, _TARGETS.get(op.name, 1.2), note)
 
 
 def run(settings: Settings) -> Iterator[Row]:

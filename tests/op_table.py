@@ -258,7 +258,7 @@ OPS = (
             Sample((3, 5, 6)),
             _SOFTMAX_SAMPLES,
             saves_result=True,
-            timed=(Sample((8, 1024, 1024)), Sample(_ODD)),
+            timed=(Sample((8, 1024, 1024)), Sample((900, 3584)), Sample(_ODD)),
             traffic=5,
         )
         for name, reference in (("softmax", _softmax), ("log_softmax", _log_softmax))
@@ -381,7 +381,7 @@ OPS = (
             _projection((5,), 0, 3, bias=True),
             # Several tiles each way.
             _projection((1100,), 4, 2100),
-            _projection((1100,), 4, 300, bias=True, reduction="none", label_smoothing=0.25),
+            _projection((2100,), 4, 300, bias=True, reduction="none", label_smoothing=0.25),
         ),
         widens=True,
         multiplies=True,
@@ -411,7 +411,7 @@ OPS = (
             _projection((0,), 4, 3, bias=True),
             _projection((), 8, 1),
             _projection((5,), 0, 3, bias=True),
-            _projection((1100,), 4, 2100, bias=True, temperature=1.5),
+            _projection((2100,), 4, 1100, bias=True, temperature=1.5),
         ),
         widens=True,
         multiplies=True,

@@ -60,7 +60,7 @@ Projection::Projection(const ProjectionOperands& operands, Tiling tiling)
   const std::int64_t half_tokens = (tokens() + 1) / 2;
   tile_rows_ = tiling.whole_rows
                    ? std::min(half_tokens, std::max(hidden_.size(-1) / 4, fewest_rows))
-                   : std::min(tokens(), side);
+                   : std::min(tokens(), hidden_.is_cpu() ? 2 * side : side);
   tile_cols_ = tiling.whole_rows ? classes() : std::min((classes() + 1) / 2, side);
   buffer_ = new_result(hidden_, {tile_rows_ * tile_cols_}, wide);
 }

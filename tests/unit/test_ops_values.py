@@ -153,9 +153,20 @@ def test_swiglu_saturates(dtype, device):
 
 @every_dtype
 def test_add_of_a_result_that_outgrows_the_caches(dtype, device):
-    a = torch.randn(131, 16411, device=device).to(dtype)  # Rows start at every alignment.
+    a = torch.randn(257, 16411, device=device).to(dtype)  # Rows start at every alignment.
     for b in (a.flip(0), a[0], a[:, :1]):
         assert torch.equal(ops.add(a, b), a + b)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [8192, 8199])
+def test_swiglu_of_a_result_that_outgrows_the_caches(width, dtype, device):
+    """It has the bits of smaller calls. At the odd width, the halves are aligned differently."""
+    x = torch.randn(1024, 2 * width, device=device).to(dtype)
+    found = differentiate(ops.swiglu_packed, [x], {}, torch.ones_like)
+    for rows in (slice(0, 9), slice(508, 517), slice(-9, None)):
+        expected = differentiate(ops.swiglu_packed, [x[rows]], {}, torch.ones_like)
+        torch.testing.assert_close([t[rows] for t in found], expected, rtol=0, atol=0)
 
 
 @short_dtypes

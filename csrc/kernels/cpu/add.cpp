@@ -2,15 +2,14 @@
 
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/cpu/stream.h"
 
 namespace dtensor_rules::kernels {
 namespace CPU_CAPABILITY {
 namespace {
 
-// In elements: a result that, with its operands, outgrows a last-level cache, and a segment that is
-// worth a fence.
-constexpr int64_t kStreamedResult = int64_t{1} << 21;
-constexpr int64_t kStreamedLength = int64_t{1} << 14;
+// In elements: a result that, with its operands, outgrows a last-level cache.
+constexpr int64_t kStreamedResult = int64_t{1} << 22;
 
 template <typename T>
 void add_segment(const AddArgs& args, int64_t row, int64_t col, int64_t length) {
@@ -32,11 +31,7 @@ void add_segment(const AddArgs& args, int64_t row, int64_t col, int64_t length) 
     const Vec<T> right = b_varies ? load(b + i, count) : b_first;
     return left + right;
   };
-  if (length >= kStreamedLength && args.extents.rows * args.extents.sizes[0] >= kStreamedResult) {
-    stream_row(out, length, sum);
-  } else {
-    Row<T>{length}.write(out, sum);
-  }
+  write_segment<T>(out, length, args.extents.rows * args.extents.sizes[0] >= kStreamedResult, sum);
 }
 
 void run(const AddArgs& args, Threads threads) {

@@ -133,21 +133,21 @@ void store_at(T* out, int64_t i, Vec<T> value, Count count) {
   store(out + i, value, count);
 }
 
-template <typename T, typename Count>
-void store_at(Both<T*> out, int64_t i, Both<Vec<T>> value, Count count) {
-  store(out.first + i, value.first, count);
-  store(out.second + i, value.second, count);
-}
-
 template <typename T>
 void store_two_at(T* out, int64_t i, Vec<T> a, Vec<T> b) {
   store_two(out + i, a, b);
 }
 
-template <typename T>
-void store_two_at(Both<T*> out, int64_t i, Both<Vec<T>> a, Both<Vec<T>> b) {
-  store_two(out.first + i, a.first, b.first);
-  store_two(out.second + i, a.second, b.second);
+template <typename Out, typename V, typename Count>
+void store_at(Both<Out> out, int64_t i, Both<V> value, Count count) {
+  store_at(out.first, i, value.first, count);
+  store_at(out.second, i, value.second, count);
+}
+
+template <typename Out, typename V>
+void store_two_at(Both<Out> out, int64_t i, Both<V> a, Both<V> b) {
+  store_two_at(out.first, i, a.first, b.first);
+  store_two_at(out.second, i, a.second, b.second);
 }
 
 // `size` adjacent elements, visited a vector at a time as `f(index, count)`.
@@ -171,7 +171,7 @@ struct Row {
     }
   }
 
-  // Stores `compute(index, count)` in `out`, a pointer or Both.
+  // Stores `compute(index, count)` in `out`, which is anything that `store_at` takes.
   template <typename Out, typename Compute>
   void write(Out out, const Compute& compute) const {
     const int64_t grouped = size - (size % (4 * kStep));
@@ -232,35 +232,6 @@ struct Row {
                 compute(i + (2 * kStep), CountOf<2>{}), compute(i + (3 * kStep), CountOf<3>{})};
   }
 };
-
-// Stores `compute(index, count)` around the caches, which saves reading the memory first. That pays
-// only for a result that would not stay in them anyway. `size` is at least a vector.
-template <typename T, typename Compute>
-void stream_row(T* out, int64_t size, const Compute& compute) {
-  int64_t i = 0;
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-  if constexpr (sizeof(T) > 2) {
-    const auto past = static_cast<int>(reinterpret_cast<std::uintptr_t>(out) % kVectorBytes);
-    if (past != 0) {
-      const int head = (kVectorBytes - past) / static_cast<int>(sizeof(T));
-      store(out, compute(0, head), head);
-      i = head;
-    }
-    for (; i + kLanes<T> <= size; i += kLanes<T>) {
-#if defined(CPU_CAPABILITY_AVX512)
-      _mm512_stream_ps(reinterpret_cast<float*>(out + i), bit_cast<Floats>(compute(i, Full{})));
-#else
-      _mm256_stream_ps(reinterpret_cast<float*>(out + i), bit_cast<Floats>(compute(i, Full{})));
-#endif
-    }
-    _mm_sfence();
-  }
-#endif
-  Row<T>{size - i}.write(out + i, [&](int64_t j, auto count) {
-    prefetch(out + i + j, kAhead, count);
-    return compute(i + j, count);
-  });
-}
 
 // Row's interface for adjacent columns of a matrix, one in each lane.
 template <typename T, typename Count>
