@@ -8,8 +8,8 @@ namespace dtensor_rules::kernels {
 namespace CPU_CAPABILITY {
 namespace {
 
-// In elements: a result that, with its operands, outgrows a last-level cache.
-constexpr int64_t kStreamedResult = int64_t{1} << 22;
+// In bytes: a result that, with its operands, outgrows a last-level cache.
+constexpr int64_t kStreamedResult = int64_t{1} << 23;
 
 template <typename T>
 void add_segment(const AddArgs& args, int64_t row, int64_t col, int64_t length) {
@@ -31,7 +31,8 @@ void add_segment(const AddArgs& args, int64_t row, int64_t col, int64_t length) 
     const Vec<T> right = b_varies ? load(b + i, count) : b_first;
     return left + right;
   };
-  write_segment<T>(out, length, args.extents.rows * args.extents.sizes[0] >= kStreamedResult, sum);
+  const int64_t bytes = args.extents.rows * args.extents.sizes[0] * int64_t{sizeof(T)};
+  write_segment<T>(out, length, bytes >= kStreamedResult, sum);
 }
 
 void run(const AddArgs& args, Threads threads) {
