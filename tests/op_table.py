@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from dtensor_rules import _C, ops
+from tests import op_references as references
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 DEVICES = ("cpu", "cuda") if _C.with_cuda and torch.cuda.is_available() else ("cpu",)
@@ -104,91 +104,6 @@ class Op:
         return self.name
 
 
-def _softmax(x, dim=-1, half_to_float=False):
-    return torch.softmax(x, dim)
-
-
-def _log_softmax(x, dim=-1, half_to_float=False):
-    return torch.log_softmax(x, dim)
-
-
-def _rms_norm(x, weight, eps=1e-6):
-    return F.rms_norm(x, x.shape[-1:], weight, eps)
-
-
-def _add_rms_norm(x, residual, weight, eps=1e-6):
-    total = x + residual
-    return _rms_norm(total, weight, eps), total
-
-
-def _swiglu(gate, up):
-    return F.silu(gate) * up
-
-
-def _rope(x, cos, sin, interleaved=False, rotary_dim=None):
-    if rotary_dim is not None:
-        turned = _rope(x[..., :rotary_dim], cos, sin, interleaved)
-        return torch.cat([turned, x[..., rotary_dim:]], -1)
-    if cos.size(-1) != x.size(-1):
-        cos, sin = (
-            t.repeat_interleave(2, -1) if interleaved else torch.cat([t, t], -1) for t in (cos, sin)
-        )
-    if interleaved:
-        turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
-    else:
-        half = x.size(-1) // 2
-        turned = torch.cat([-x[..., half:], x[..., :half]], -1)
-    return x * cos + turned * sin
-
-
-def _capped(logits, softcap):
-    return logits if softcap is None else softcap * torch.tanh(logits / softcap)
-
-
-def _cross_entropy(logits, target, softcap=None, z_loss=0.0, **options):
-    rows, flat = _capped(logits, softcap).reshape(-1, logits.size(-1)), target.reshape(-1)
-    loss = F.cross_entropy(rows, flat, **options)
-    if z_loss:
-        counts = flat != options.get("ignore_index", -100)
-        terms = torch.where(counts, z_loss * rows.logsumexp(-1).square(), 0)
-        reduction = options.get("reduction", "mean")
-        if reduction == "mean":
-            terms = terms / counts.sum().clamp_min(1)
-        loss = loss + (terms if reduction == "none" else terms.sum())
-    return loss.view(target.shape) if options.get("reduction") == "none" else loss
-
-
-def _token_log_probs(logits, target, temperature=1.0, softcap=None, ignore_index=-100):
-    counts = target != ignore_index
-    scores = _capped(logits.masked_fill(~counts[..., None], 0), softcap) / temperature
-    log_probs = scores.log_softmax(-1)
-    picked = log_probs.gather(-1, (target * counts)[..., None])[..., 0]
-    probs = log_probs.exp()
-    entropy = -(probs * log_probs.masked_fill(probs == 0, 0)).sum(-1)
-    # The gradient of aten's logsumexp is inexact where the scores are large.
-    peak = scores.detach().amax(-1).nan_to_num(torch.nan, torch.nan, 0)
-    logsumexp = peak + (scores - peak[..., None]).logsumexp(-1)
-    return tuple(torch.where(counts, result, 0) for result in (picked, entropy, logsumexp))
-
-
-def _plain_log_probs(logits, target, temperature=1.0, softcap=None):
-    """With the fewest passes that aten allows. Masked classes make it NaN."""
-    scores = _capped(logits, softcap)
-    scores = scores if temperature == 1 else scores / temperature
-    log_probs, index = scores.log_softmax(-1), target.clamp_min(0)[..., None]
-    picked = log_probs.gather(-1, index)[..., 0]
-    entropy = -(log_probs.exp() * log_probs).sum(-1)
-    results = picked, entropy, scores.gather(-1, index)[..., 0] - picked
-    return tuple(result * (target >= 0) for result in results)
-
-
-def _linear(reference):
-    def projected(hidden, weight, target, bias=None, **options):
-        return reference(F.linear(hidden, weight, bias), target, **options)
-
-    return projected
-
-
 def _logits(*shape, **options):
     return Sample(shape, Target(shape[:-1], shape[-1]), **options)
 
@@ -261,11 +176,14 @@ OPS = (
             timed=(Sample((8, 1024, 1024)), Sample((900, 3584)), Sample(_ODD)),
             traffic=5,
         )
-        for name, reference in (("softmax", _softmax), ("log_softmax", _log_softmax))
+        for name, reference in (
+            ("softmax", references.softmax),
+            ("log_softmax", references.log_softmax),
+        )
     ),
     Op(
         "rms_norm",
-        _rms_norm,
+        references.rms_norm,
         Sample((3, 5, 6), (6,)),
         (
             *(Sample((3, n), (n,)) for n in WIDTHS),
@@ -281,7 +199,7 @@ OPS = (
     ),
     Op(
         "add_rms_norm",
-        _add_rms_norm,
+        references.add_rms_norm,
         Sample((3, 5, 6), (3, 5, 6), (6,)),
         (
             *(Sample((3, n), (3, n), (n,)) for n in WIDTHS),
@@ -295,7 +213,7 @@ OPS = (
     ),
     Op(
         "swiglu",
-        _swiglu,
+        references.swiglu,
         Sample((3, 5, 6), (3, 5, 6)),
         (
             *(Sample((3, n), (3, n)) for n in WIDTHS),
@@ -308,7 +226,7 @@ OPS = (
     ),
     Op(
         "swiglu_packed",
-        lambda x: _swiglu(*x.tensor_split(2, -1)),
+        lambda x: references.swiglu(*x.tensor_split(2, -1)),
         Sample((3, 5, 6)),
         (
             *(Sample((3, 2 * n)) for n in WIDTHS),
@@ -322,7 +240,7 @@ OPS = (
     ),
     Op(
         "rope",
-        _rope,
+        references.rope,
         Sample((3, 5, 6), (5, 3), (5, 3)),
         (
             *(
@@ -354,7 +272,7 @@ OPS = (
     ),
     Op(
         "cross_entropy",
-        _cross_entropy,
+        references.cross_entropy,
         _logits(3, 5, 6),
         (
             *(_logits(5, n) for n in WIDTHS),
@@ -370,7 +288,7 @@ OPS = (
     ),
     Op(
         "linear_cross_entropy",
-        _linear(_cross_entropy),
+        references.linear(references.cross_entropy),
         _projection((3, 5), 6, 7),
         (
             *(_projection((2, 7), 33, 31, **options) for options in LOSS_OPTIONS),
@@ -388,7 +306,7 @@ OPS = (
     ),
     Op(
         "token_log_probs",
-        _token_log_probs,
+        references.token_log_probs,
         _logits(3, 5, 6),
         (
             *(_logits(5, n, **options) for n in WIDTHS for options in LOG_PROB_OPTIONS[1:3]),
@@ -400,11 +318,11 @@ OPS = (
         widens=True,
         timed=(_logits(512, 32000), _logits(301, 50257, temperature=0.7, softcap=30.0)),
         traffic=3,
-        plain=_plain_log_probs,
+        plain=references.plain_log_probs,
     ),
     Op(
         "linear_token_log_probs",
-        _linear(_token_log_probs),
+        references.linear(references.token_log_probs),
         _projection((3, 5), 6, 7),
         (
             *(_projection((2, 7), 9, 31, bias=True, **options) for options in LOG_PROB_OPTIONS),
@@ -415,7 +333,7 @@ OPS = (
         ),
         widens=True,
         multiplies=True,
-        plain=_linear(_plain_log_probs),
+        plain=references.linear(references.plain_log_probs),
     ),
 )
 BY_NAME = {op.name: op for op in OPS}

@@ -16,11 +16,11 @@ at::Tensor largest_finite(const at::Tensor& values) {
 }
 
 template <typename Backend>
-at::Tensor measure_step(const at::Tensor& hidden, const at::Tensor& weight,
-                        const at::Tensor& target, const OptionalTensor& bias, c10::SymInt start,
-                        c10::SymInt classes, std::int64_t ignore_index,
-                        std::optional<double> softcap, double label_smoothing, double z_loss,
-                        double temperature, bool log_probs, std::string_view op) {
+at::Tensor measure_projection(const at::Tensor& hidden, const at::Tensor& weight,
+                              const at::Tensor& target, const OptionalTensor& bias,
+                              c10::SymInt start, c10::SymInt classes, std::int64_t ignore_index,
+                              std::optional<double> softcap, double label_smoothing, double z_loss,
+                              double temperature, bool log_probs, std::string_view op) {
   const std::string name(op);
   const ProjectionOperands operands{hidden, weight, target, bias};
   const LossOptions options{classes, ignore_index, softcap,  label_smoothing,
@@ -68,7 +68,7 @@ TORCH_LIBRARY_FRAGMENT(dtensor_rules_local, library) {
          c10::str("measure_projection(Tensor hidden, Tensor weight, Tensor target, Tensor? bias,"
                   " SymInt start, ",
                   kLossOptionsSchema, ", str op) -> Tensor"),
-         DTENSOR_RULES_KERNELS(measure_step));
+         DTENSOR_RULES_KERNELS(measure_projection));
 }
 
 }  // namespace dtensor_rules::ops
