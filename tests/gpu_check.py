@@ -21,7 +21,7 @@ PYTEST = [PYTHON, "-m", "pytest", "-q", "--tb=short"]
 VALUES = "tests/unit/test_ops_values.py"
 # Files of tests/distributed by stage. A file goes to the first with a pattern that matches it.
 DISTRIBUTED = {
-    "distributed-ops": ["fused_ops", "packed_linear", "torchvision"],
+    "distributed-ops": ["fused_ops", "losses", "packed_linear", "torchvision"],
     "distributed-compile": ["compile*"],
     "distributed-random": ["differential*"],
     "distributed-engine": ["*"],
