@@ -9,6 +9,7 @@ from dtensor_rules.ops._logits import (
     LOGITS,
     PROJECTION,
     Operands,
+    as_number,
     gather_statistics,
     spread_bad_value,
 )
@@ -44,9 +45,9 @@ def cross_entropy(
         logits,
         target,
         ignore_index=ignore_index,
-        softcap=softcap,
+        softcap=as_number("cross_entropy", "softcap", softcap),
         label_smoothing=label_smoothing,
-        z_loss=z_loss,
+        z_loss=as_number("cross_entropy", "z_loss", z_loss),
         reduction=reduction,
     )
 
@@ -72,9 +73,9 @@ def linear_cross_entropy(
         target,
         bias,
         ignore_index=ignore_index,
-        softcap=softcap,
+        softcap=as_number("linear_cross_entropy", "softcap", softcap),
         label_smoothing=label_smoothing,
-        z_loss=z_loss,
+        z_loss=as_number("linear_cross_entropy", "z_loss", z_loss),
         reduction=reduction,
     )
 

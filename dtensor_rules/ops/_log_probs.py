@@ -9,6 +9,7 @@ from dtensor_rules.ops._logits import (
     LOGITS,
     PROJECTION,
     Operands,
+    as_number,
     gather_statistics,
     spread_bad_value,
 )
@@ -44,7 +45,11 @@ def token_log_probs(
     if isinstance(logits, DTensor):
         target = spread_bad_value(target, logits, -1, ignore_index)
     results = _token_log_probs(
-        logits, target, temperature=temperature, softcap=softcap, ignore_index=ignore_index
+        logits,
+        target,
+        temperature=as_number("token_log_probs", "temperature", temperature),
+        softcap=as_number("token_log_probs", "softcap", softcap),
+        ignore_index=ignore_index,
     )
     return TokenLogProbs(*results)
 
@@ -64,7 +69,10 @@ def linear_token_log_probs(
         target = spread_bad_value(target, weight, 0, ignore_index)
     operands = hidden, weight, target, bias
     results = _linear_token_log_probs(
-        *operands, temperature=temperature, softcap=softcap, ignore_index=ignore_index
+        *operands,
+        temperature=as_number("linear_token_log_probs", "temperature", temperature),
+        softcap=as_number("linear_token_log_probs", "softcap", softcap),
+        ignore_index=ignore_index,
     )
     return TokenLogProbs(*results)
 

@@ -1,7 +1,8 @@
 """What the cross entropies and the log-probs share, over a vocabulary `v` that ranks may split."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,6 +33,17 @@ PROJECTION = Operands(
     "sum[... _], sum[v _], sum[v]",
     "plain target, bias; keep weight",
 )
+
+
+def as_number(op: str, name: str, value: Any) -> Any:
+    """torch would take a tensor's value, and drop its gradient."""
+    if isinstance(value, Tensor):
+        raise TypeError(
+            f"dtensor_rules::{op}: {name} is a Tensor, and would get no gradient. Pass a number. "
+            "To learn a scale, multiply the logits or the hidden states by it."
+        )
+    # Under torch.compile, a numpy number is an array.
+    return float(value) if isinstance(value, np.ndarray) else value
 
 
 def spread_bad_value(target: Tensor, scores: Tensor, class_dim: int, ignore_index: int) -> Tensor:

@@ -11,6 +11,8 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaMLP, LlamaRMSNorm
 
@@ -258,8 +260,10 @@ def with_mean_logit(function):
         (modeling_llama, "rotate_half", doubled, "rope"),
         (modeling_llama, "apply_rotary_pos_emb", lambda _: lambda q, k, *_: (q, k), "rope"),
         (LlamaForCausalLM, "forward", with_mean_logit, "linear_cross_entropy"),
+        (nn.Linear, "forward", doubled, "linear_cross_entropy"),
+        (loss_utils, "fixed_cross_entropy", doubled, "linear_cross_entropy"),
     ],
-    ids=["norm", "mlp", "rotate_half", "rope", "model"],
+    ids=["norm", "mlp", "rotate_half", "rope", "model", "head", "loss"],
 )
 def test_monkeypatches_take_effect(monkeypatch, owner, name, patch, op, before):
     stock = tiny("llama")
@@ -267,6 +271,47 @@ def test_monkeypatches_take_effect(monkeypatch, owner, name, patch, op, before):
     monkeypatch.setattr(owner, name, patch(getattr(owner, name)))
     assert op not in assert_same_training(stock, fuse(fused) if before else fused, **batch())[2]
     assert op not in {part.op for part in report(fused)}
+
+
+@pytest.mark.parametrize("by_type", [True, False])
+def test_a_loss_that_is_chosen_after_fuse(monkeypatch, by_type):
+    stock, fused = tiny_pair("llama")
+    if by_type:
+        stock.loss_type = fused.loss_type = "ForMaskedLM"
+    else:
+        own = doubled(loss_utils.ForCausalLMLoss)
+        monkeypatch.setitem(loss_utils.LOSS_MAPPING, "ForCausalLM", own)
+    for model in (fused, fuse(copy.deepcopy(fused))):
+        stock.zero_grad()
+        assert assert_same_training(stock, model, **batch())[0].logits is not None
+        assert report(model)[0].op is None
+
+
+def test_global_hooks_run_and_those_of_torch_change_nothing():
+    stock, fused = tiny_pair("llama")
+    hooked = [part for m in (stock, fused) for part in (m.lm_head, m.model.layers[0].mlp.act_fn)]
+    with nn.modules.module.register_module_forward_hook(
+        lambda module, _, output: output * 2 if module in hooked else None
+    ):
+        assert_same_training(stock, fused, **batch())
+    with FlopCounterMode(display=False):
+        assert fused(**batch()).logits is None
+
+
+def test_a_shallow_copy_uses_its_own_parts():
+    copies = [copy.copy(model) for model in tiny_pair("llama")]
+    for model in copies:
+        model._modules = dict(model._modules)
+        swap_head(model)
+    assert assert_same_training(*copies, **batch())[0].logits is None
+
+
+def test_a_variable_of_an_enclosing_function_is_followed():
+    eps, x = 1e-6, torch.randn(3, 8)
+    own = subclass(LlamaRMSNorm, lambda self, x: normed(x, eps))(8)
+    fuse(nn.Sequential(own, LlamaRMSNorm(8)))
+    eps = 50.0
+    assert_close(own(x), normed(x, 50.0))
 
 
 def test_a_pickled_proof_is_made_again(monkeypatch):

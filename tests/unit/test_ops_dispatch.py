@@ -1,5 +1,6 @@
 """The ops among the dispatcher, autograd, autocast, tracing and tensor subclasses."""
 
+import numpy as np
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
@@ -284,6 +285,14 @@ def test_inductor_compiles_one_graph_for_all_sizes(device):
         with torch.compiler.set_stance(stance):
             actual = differentiate(compiled, inputs, {}, upstream)
         torch.testing.assert_close(actual, differentiate(EveryOp(), inputs, {}, upstream))
+
+
+def test_a_compiled_call_follows_its_temperature():
+    tensors = BY_NAME["token_log_probs"].typical.tensors()
+    compiled = torch.compile(ops.token_log_probs, backend="aot_eager")
+    for temperature in (0.5, 0.75, 2, np.float64(0.25), np.float64(1.5)):
+        expected = ops.token_log_probs(*tensors, temperature=float(temperature))
+        assert_same(compiled(*tensors, temperature=temperature), expected)
 
 
 def test_compiled_autograd():

@@ -93,6 +93,8 @@ def test_scales_that_are_out_of_range(op, device):
         for value in (*values, -1.0, float("inf"), float("nan")):
             with pytest.raises(ValueError, match=f"::{op}: {name} is .* Pass a"):
                 op.function(*tensors, **{name: value})
+        with pytest.raises(TypeError, match=f"::{op}: {name} is a Tensor"):
+            op.function(*tensors, **{name: torch.nn.Parameter(torch.tensor(0.5))})
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if op.multiplies], ids=str)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from dtensor_rules._compat.modules import rebind_in_replicas
+from dtensor_rules._compat.modules import rebind_in_copies
 from dtensor_rules.contrib.transformers import _hub, _loss, _parts
 from dtensor_rules.contrib.transformers._proofs import Proof, fused_method
 from dtensor_rules.contrib.transformers._report import report
@@ -17,8 +17,9 @@ Model = TypeVar("Model", bound=nn.Module)
 def _is_free(name: str, module: nn.Module, method: str) -> bool:
     other = _parts.replacement(module, method)
     if other is not None and not _parts.is_parallel_style(other):
+        by = getattr(other, "__qualname__", f"a {type(other).__name__}")
         raise ValueError(
-            f"fuse: the {method} of {name or 'the model'} has been replaced by {other!r}, which "
+            f"fuse: the {method} of {name or 'the model'} has been replaced by {by}, which "
             "fusing would discard. Call fuse first."
         )
     return other is None
@@ -32,7 +33,7 @@ def _install(module: nn.Module, proof: Proof) -> None:
     vars(bound)["__signature__"] = inspect.signature(own)
     setattr(module, _hub.PROOF, proof)
     setattr(module, _parts.slot(module, proof.method), bound)
-    rebind_in_replicas(module)
+    rebind_in_copies(module)
     _hub.keep_out(module)
 
 

@@ -20,15 +20,15 @@ def _is_factor(value: object) -> bool:
     return isinstance(value, int | float) and 0 < value < float("inf")
 
 
-def _real(value: Any) -> Any:
+def real(value: Any) -> Any:
     if type(value) in (tuple, list):
-        return type(value)(_real(item) for item in value)
+        return type(value)(real(item) for item in value)
     return value.compute() if isinstance(value, Logits) else value
 
 
 def _on_tensor(name: str) -> Callable[..., Any]:
     def method(self: "Logits", *args: Any) -> Any:
-        return getattr(self.compute(), name)(*_real(args))
+        return getattr(self.compute(), name)(*real(args))
 
     return method
 
@@ -71,7 +71,7 @@ class Logits:
         second_tanh = name == "tanh" and any(step[0] == "tanh" for step in self.steps)
         # Logits that are computed may have been written to.
         if self.tensor is not None or second_tanh or not all(_is_factor(n) for n in numbers):
-            return getattr(self.compute(), name)(*_real(numbers))
+            return getattr(self.compute(), name)(*real(numbers))
         return Logits(self.head, self.hidden, (*self.steps, (name, numbers[0] if numbers else 1)))
 
     def __mul__(self, other: Any) -> Any:
@@ -98,7 +98,7 @@ class Logits:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.tanh and not kwargs:
             return args[0].tanh()
-        return func(*_real(args), **{name: _real(v) for name, v in (kwargs or {}).items()})
+        return func(*real(args), **{name: real(v) for name, v in (kwargs or {}).items()})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # libraries probe objects for their protocols
@@ -145,9 +145,9 @@ class WithLazyHead:
 def settled(output: Any) -> Any:
     """The model's output without the logits that only the loss took, and with all others real."""
     if not isinstance(output, ModelOutput):  # in a tuple, leaving one out would move the others
-        return _real(output)
+        return real(output)
     kept = {
-        name: _real(value)
+        name: real(value)
         for name, value in output.items()
         if not (isinstance(value, Logits) and value.in_loss and value.tensor is None)
     }

@@ -10,21 +10,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from transformers import GenerationMixin, PreTrainedModel
-from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
+from transformers.loss import loss_utils
 
 from dtensor_rules import ops
-from dtensor_rules._compat.modules import after_pre_hooks, call_hooks
+from dtensor_rules._compat.modules import after_pre_hooks, call_hooks, rebind_in_copies
 from dtensor_rules.contrib.transformers import _functions, _proofs
-from dtensor_rules.contrib.transformers._logits import Logits, WithLazyHead, settled
+from dtensor_rules.contrib.transformers._logits import Logits, WithLazyHead, real, settled
 from dtensor_rules.contrib.transformers._terms import NotFusable
 
 HEAD = "_dtensor_rules_head"  # the attribute that names the head, or is None under keep_logits
+_CHOSEN = "_dtensor_rules_loss"  # the loss_function that the model was given before fuse, if any
 # Tensor parallelism of these libraries only moves a module's input and output between ranks.
 LAYOUT_ONLY = (
     "torch.distributed.tensor.",
     "transformers.distributed.tensor_parallel",
     "transformers.integrations.tensor_parallel",
 )
+
+
+def _if_stock(function: Any) -> Any:
+    return function if _functions.package_of(function) in ("torch", "transformers") else None
+
+
+# What next_token_loss computes, unless they were patched before this module was imported.
+_CAUSAL_LOSS = _if_stock(loss_utils.ForCausalLMLoss)
+_CROSS_ENTROPY = _if_stock(loss_utils.fixed_cross_entropy)
+_LINEAR = _if_stock(nn.Linear.forward)
 
 
 def _beside(tensor: Tensor, other: Tensor) -> Tensor:
@@ -81,7 +92,7 @@ def next_token_loss(
     shift_labels: Tensor | None = None,
     **_: object,
 ) -> Tensor:
-    """Takes the place of the model's ``loss_function``."""
+    """transformers' ForCausalLMLoss on the fused ops."""
     if shift_labels is None:
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
     op, source = _loss_op(logits, shift_labels.numel(), vocab_size)
@@ -96,10 +107,36 @@ def next_token_loss(
     return total.clone() if num_items_in_batch is None else total / num_items_in_batch
 
 
+def _is_next_token_loss(loss: Any) -> bool:
+    return loss is _CAUSAL_LOSS and loss_utils.fixed_cross_entropy is _CROSS_ENTROPY
+
+
+def _unfused_loss(model: nn.Module) -> Any:
+    """As the `loss_function` property, which logs a warning if it takes the default."""
+    losses = loss_utils.LOSS_MAPPING
+    return getattr(model, _CHOSEN, None) or losses.get(
+        getattr(model, "loss_type", ""), losses["ForCausalLM"]
+    )
+
+
+def _loss_hook(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of the model's ``loss_function``, and follows what that would be now."""
+    loss = _unfused_loss(model)
+    if _is_next_token_loss(loss):
+        return next_token_loss(*args, **kwargs)
+    return loss(*real(args), **{name: real(value) for name, value in kwargs.items()})
+
+
+def has_hook(model: nn.Module) -> bool:
+    return getattr(getattr(model, "_loss_function", None), "func", None) is _loss_hook
+
+
 def _only_multiplies(head: Any) -> bool:
     """Whether nothing is lost by using the head's weight and bias without calling the head."""
     # FSDP, adapters, quantisation and parametrisations change the class of the head or its weight.
     if type(head) is not nn.Linear or type(head.weight) not in (nn.Parameter, Tensor, DTensor):
+        return False
+    if nn.Linear.forward is not _LINEAR:
         return False
     extras = [*call_hooks(head), *filter(None, [vars(head).get("forward")])]
     return all((getattr(extra, "__module__", "") or "").startswith(LAYOUT_ONLY) for extra in extras)
@@ -118,19 +155,20 @@ def why_loss_is_its_own(model: Any) -> str | None:
     forwards = [_functions.layers_of(vars(cls).get("forward"))[-1] for cls in type(model).__mro__]
     if not any("loss_function" in f.__code__.co_names for f in forwards if inspect.isfunction(f)):
         return "its forward does not use loss_function"
-    # The property logs a warning for each model that takes the default.
-    default = LOSS_MAPPING.get(getattr(model, "loss_type", ""), ForCausalLMLoss)
-    loss = getattr(model, "_loss_function", default)
+    chosen = None if has_hook(model) else getattr(model, "_loss_function", None)
     overridden = type(model).loss_function is not PreTrainedModel.loss_function
-    if overridden or loss not in (ForCausalLMLoss, next_token_loss):
-        return "it has a loss_function of its own"
+    if overridden or not _is_next_token_loss(chosen or _unfused_loss(model)):
+        return "it has a loss_function of its own, or that of transformers is patched"
     return None
 
 
 def install(model: Any, keep_logits: bool) -> None:
     head = model.get_output_embeddings()
     name = next((name for name, child in model.named_children() if child is head), "lm_head")
-    model.loss_function = next_token_loss
+    if not has_hook(model):
+        setattr(model, _CHOSEN, getattr(model, "_loss_function", None))
+    model.loss_function = partial(_loss_hook, model)
+    rebind_in_copies(model)
     setattr(model, HEAD, None if keep_logits else name)
 
 
@@ -145,7 +183,7 @@ def _causal_lm(
         and (isinstance(keep, int) and keep == 0)
         # A tuple leaves out what is None, so without logits its items would move.
         and (model.config.return_dict if return_dict is None else return_dict)
-        and model.loss_function is next_token_loss
+        and has_hook(model)
         and why_logits_are_needed(model) is None
     ):
         return NotImplemented

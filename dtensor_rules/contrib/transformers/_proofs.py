@@ -82,6 +82,10 @@ class Evidence:
             reached = [cell.cell_contents for cell in value.__closure__ or ()]
             if package_of(value) in ("torch", "kernels"):
                 reached = [item for item in reached if isinstance(item, FunctionType)]
+            elif package_of(value) != "transformers" and any(
+                type(v) in _CONSTANTS for v in reached
+            ):
+                raise NotFusable("it uses a variable of an enclosing function")
             else:
                 reached += self.pin_globals(value).values()
             for item in reached:

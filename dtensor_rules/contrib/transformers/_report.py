@@ -52,7 +52,7 @@ def _layer(module: nn.Module, fresh: Proof) -> tuple[str | None, str | None]:
 def _model(module: nn.Module, fresh: Proof) -> tuple[str | None, str | None]:
     if why := _loss.why_loss_is_its_own(module):
         return None, why
-    if vars(module).get("_loss_function") is not _loss.next_token_loss:
+    if not _loss.has_hook(module):
         return None, "fuse has not been called on it"
     op, why = _layer(module, fresh)
     if op is None:
