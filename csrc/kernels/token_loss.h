@@ -149,7 +149,8 @@ DTENSOR_RULES_BOTH_BACKENDS TargetKind write_token_loss(const TokenLossArgs& arg
   }
   // Logits that are all -inf have no distribution.
   double log_total = whole.total == 0 ? NAN : ::log(whole.total);
-  if (options.log_probs && ::fabs(whole.total - 1) < 0.5) {
+  // One class is at the peak, and the others are small beside it.
+  if (options.log_probs && whole.total < 1.5 && whole.total - whole.below > 0.5) {
     whole.total = 1 + whole.below;
     log_total = ::log1p(whole.below);
   }
