@@ -42,10 +42,10 @@ def _fact(value: Any) -> Hashable:
         return ("vector",) if value.ndim == 1 else ("tensor",)
     if isinstance(value, nn.Module):
         return ("silu",) if _only_silu(value) else ("module",)
-    if value is F.silu:
-        return ("silu",)
     if type(value) in _CONSTANTS or (type(value) is tuple and all(type(v) is int for v in value)):
         return ("constant", value)
+    if value is F.silu:
+        return ("silu",)
     return ("absent",) if value is _ABSENT else ("object",)
 
 
