@@ -7,24 +7,15 @@ import shlex
 import shutil
 import subprocess
 import sysconfig
-from dataclasses import replace
 from pathlib import Path
 
 from build_support import BuildError
 from build_support.cuda import Toolkit, choose_toolkit
 from build_support.target import Torch
-from build_support.units import GCC_SCHEDULING, ROOT, Unit, list_units
+from build_support.units import GCC_SCHEDULING, JOINED, ROOT, Unit, join, list_units
 
 MODULE_FILE = f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
 _BYTES_PER_JOB = 2 << 30
-# Parsing these is more than half the time of a file that uses torch, so GCC does it once.
-_PRECOMPILED = """\
-#include <ATen/core/Tensor.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
-"""
-# Without this, ccache passes on whatever touches a precompiled header.
-_CCACHE = ["env", "CCACHE_SLOPPINESS=pch_defines,time_macros"]
 
 _RULES = """\
 rule compile
@@ -86,7 +77,7 @@ def _compile_line(unit: Unit, output: Path, cxx: list[str], toolkit: Toolkit | N
         line = [*cxx, *flags, *_words("CXXFLAGS")]
     if shutil.which("ccache") and "ccache" not in line[0]:
         line.insert(0, "ccache")
-    return [*_CCACHE, *line, "-MD", "-MF", f"{output}.d", "-c", str(unit.source), "-o", str(output)]
+    return [*line, "-MD", "-MF", f"{output}.d", "-c", str(unit.source), "-o", str(output)]
 
 
 def _link_flags(torch: Torch, cxx: list[str], toolkit: Toolkit | None) -> list[str]:
@@ -124,29 +115,13 @@ def build(torch: Torch) -> Path:
     # Paths stay relative, so that ccache serves every checkout.
     folder = Path("build", f"{torch.tag}-{sysconfig.get_config_var('SOABI')}")
     cxx = _compiler()
-    (ROOT / folder).mkdir(parents=True, exist_ok=True)
+    units = join(list_units(torch, toolkit), JOINED, folder)
+    objects = [folder / unit.variant / f"{unit.source.name}.o" for unit in units]
     lines = [f"builddir = {_path(folder)}", _RULES]
-
-    def add(unit: Unit, output: Path, *after: Path) -> None:
-        lines.append(f"build {_path(output)}: compile {_path(unit.source)}")
-        lines[-1] += "".join(f" | {_path(path)}" for path in after)
-        lines.append(_line(_compile_line(unit, output, cxx, toolkit)))
-        lines.append(f"  label = {_path(unit.source)} {unit.variant}")
-
-    units = list_units(torch, toolkit)
-    header, precompiled = folder / "torch.h", folder / "torch.h.gch"
-    precompile = not _is_clang(*cxx)
-    if precompile:
-        if not (ROOT / header).exists() or (ROOT / header).read_text() != _PRECOMPILED:
-            (ROOT / header).write_text(_PRECOMPILED)
-        flags = next(unit.flags for unit in units if unit.uses_torch)
-        add(Unit(header, [*flags, "-x", "c++-header"]), precompiled)
-    objects = [folder / unit.variant / f"{unit.source}.o" for unit in units]
     for unit, output in zip(units, objects, strict=True):
-        if precompile and unit.uses_torch:
-            add(replace(unit, flags=[*unit.flags, "-include", str(header)]), output, precompiled)
-        else:
-            add(unit, output)
+        lines.append(f"build {_path(output)}: compile {_path(unit.source)}")
+        lines.append(_line(_compile_line(unit, output, cxx, toolkit)))
+        lines.append(f"  label = {unit.source.name} {unit.variant}")
     module = folder / MODULE_FILE
     link = [*cxx, *map(str, objects), *_link_flags(torch, cxx, toolkit), "-o", str(module)]
     lines += [f"build {_path(module)}: link {' '.join(map(_path, objects))}", _line(link), ""]

@@ -5,7 +5,6 @@ import sys
 import sysconfig
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 from build_support.compile import job_count
@@ -14,9 +13,10 @@ from build_support.target import require_torch
 from build_support.units import (
     COMMON_FLAGS,
     GCC_SCHEDULING,
+    JOINED,
     ROOT,
-    TORCH_FREE,
     Unit,
+    join,
     list_units,
     system_includes,
 )
@@ -26,10 +26,6 @@ _EMULATION = "tests/cuda_emulation"
 _GCC_ONLY = {"-fopenmp", "-Wno-maybe-uninitialized", *GCC_SCHEDULING}
 # libstdc++ 12's own std::stable_sort calls a deprecated function, and clang reports it.
 _CLANG_ONLY = ["-Wno-deprecated-declarations"]
-# Headers take most of the time, so each of these folders is read as one file. Names must
-# therefore differ between the files of one, anonymous namespaces included.
-_JOINED = ["csrc/ops", "csrc/python", "csrc/dispatch", "csrc/runtime", "csrc/kernels/cuda"]
-_JOINED += TORCH_FREE
 
 
 def _units(sources: list[Path]) -> list[Unit]:
@@ -58,17 +54,6 @@ def _units(sources: list[Path]) -> list[Unit]:
     return units
 
 
-def _join(units: list[Unit]) -> list[Unit]:
-    joined = []
-    for folder in map(Path, _JOINED):
-        if members := [unit for unit in units if unit.source.parent == folder]:
-            source = Path("build/tidy", f"{folder.name}.cpp")
-            (ROOT / source).parent.mkdir(parents=True, exist_ok=True)
-            (ROOT / source).write_text("".join(f'#include "../../{m.source}"\n' for m in members))
-            joined.append(replace(members[0], source=source))
-    return joined + [unit for unit in units if str(unit.source.parent) not in _JOINED]
-
-
 def _passes(unit: Unit) -> bool:
     flags = [flag for flag in unit.flags if flag not in _GCC_ONLY]
     command = ["clang-tidy", "--quiet", str(unit.source), "--", *flags, *_CLANG_ONLY]
@@ -79,7 +64,8 @@ def _passes(unit: Unit) -> bool:
 
 
 def main(files: list[str]) -> int:
-    units = _join(_units(sorted(Path(file) for file in files if file.endswith((".cpp", ".cu")))))
+    units = _units(sorted(Path(file) for file in files if file.endswith((".cpp", ".cu"))))
+    units = join(units, [*JOINED, "csrc/kernels/cuda"], Path("build/tidy"))
     with ThreadPoolExecutor(job_count()) as pool:
         failed = list(pool.map(_passes, units)).count(False)
     print(f"clang-tidy: {failed} of {len(units)} translation units have findings")

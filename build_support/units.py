@@ -2,7 +2,8 @@
 
 import platform
 import sysconfig
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from build_support.cuda import Toolkit
@@ -10,7 +11,10 @@ from build_support.target import Torch
 
 ROOT = Path(__file__).resolve().parent.parent
 
-TORCH_FREE = ["csrc/notation", "csrc/plan", "csrc/program", "csrc/clauses"]
+_TORCH_FREE = ["csrc/notation", "csrc/plan", "csrc/program", "csrc/clauses"]
+# Headers take most of the time, so each of these folders is compiled as one file. Names must
+# therefore differ between the files of one, anonymous namespaces included.
+JOINED = ["csrc/python", "csrc/runtime", "csrc/ops", "csrc/dispatch", *_TORCH_FREE]
 COMMON_FLAGS = ["-std=c++20", "-DNDEBUG", "-Icsrc", "-Idtensor_rules/include"]
 _HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden", "-Wall", "-Wextra"]
 # Neither flag changes a result, and loops with sqrt or a select vectorise only with them.
@@ -29,7 +33,6 @@ class Unit:
     source: Path
     flags: list[str]
     variant: str = ""
-    uses_torch: bool = False
 
     @property
     def is_cuda(self) -> bool:
@@ -46,7 +49,7 @@ def system_includes(*folders: str | Path) -> list[str]:
 
 
 def list_units(torch: Torch, toolkit: Toolkit | None) -> list[Unit]:
-    """Every compilation, in link order.
+    """Every source with its flags, in link order.
 
     The linker keeps the first copy of an inline function, so portable code comes before AVX2 and
     AVX2 before AVX-512.
@@ -62,13 +65,13 @@ def list_units(torch: Torch, toolkit: Toolkit | None) -> list[Unit]:
         glue += ["-DDTENSOR_RULES_WITH_CUDA", *system_includes(*toolkit.include_dirs)]
     python = [*glue, *system_includes(sysconfig.get_path("include"))]
 
-    engine = _sources(*(f"{folder}/*.cpp" for folder in TORCH_FREE))
+    engine = _sources(*(f"{folder}/*.cpp" for folder in _TORCH_FREE))
     units = [Unit(source, [*standalone, "-O2"]) for source in engine]
     units += [
-        Unit(source, glue, uses_torch=True)
+        Unit(source, glue)
         for source in _sources("csrc/ops/*.cpp", "csrc/dispatch/*.cpp", "csrc/runtime/*.cpp")
     ]
-    units += [Unit(source, python, uses_torch=True) for source in _sources("csrc/python/*.cpp")]
+    units += [Unit(source, python) for source in _sources("csrc/python/*.cpp")]
     if toolkit:
         flags = [*COMMON_FLAGS, "-O3", "--expt-relaxed-constexpr", *toolkit.gencode]
         flags += ["-Xcompiler=-fPIC,-fvisibility=hidden", "-DDTENSOR_RULES_WITH_CUDA"]
@@ -78,3 +81,18 @@ def list_units(torch: Torch, toolkit: Toolkit | None) -> list[Unit]:
         flags += [*switches, *GCC_SCHEDULING]
         units += [Unit(s, flags, name) for s in _sources("csrc/kernels/cpu/*.cpp")]
     return units
+
+
+def join(units: list[Unit], folders: Collection[str], into: Path) -> list[Unit]:
+    """Puts first, for each of `folders`, a file in `into` that includes all of its units."""
+    joined = []
+    (ROOT / into).mkdir(parents=True, exist_ok=True)
+    for folder in map(Path, folders):
+        if members := [unit for unit in units if unit.source.parent == folder]:
+            source = into / f"{folder.name}.cpp"
+            text = "".join(f'#include "{it.source.relative_to("csrc")}"\n' for it in members)
+            # A new time stamp would have it compiled again.
+            if not (ROOT / source).exists() or (ROOT / source).read_text() != text:
+                (ROOT / source).write_text(text)
+            joined.append(replace(members[0], source=source))
+    return joined + [unit for unit in units if str(unit.source.parent) not in folders]
