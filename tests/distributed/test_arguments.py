@@ -1,6 +1,7 @@
 """Every form of argument and result that a schema can have, against one process."""
 
 import gc
+import sys
 import tracemalloc
 
 import pytest
@@ -86,8 +87,10 @@ def test_memory_stays_flat_over_new_shapes(mesh):
             kernel.op(DTensor.from_local(local, mesh, [Shard(0)]), length / 3)
             kernel.calls.clear()
         gc.collect()
+        sys._clear_type_cache()  # it keeps up to 4,096 attribute names, and fills slowly
         return tracemalloc.get_traced_memory()[0]
 
+    call([1])  # what the first call imports would dwarf a leak
     tracemalloc.start()
     try:
         full, later = call(range(300, 1400)), call(range(1400, 2500))
