@@ -13,7 +13,8 @@ import torch
 from benchmarks.gpu_peers import OVERWRITE, PEERS, WAIT_FOR_THE_GPU
 from benchmarks.harness import Figure, Row, Settings, assert_close, race
 from benchmarks.kernels import training_step
-from tests.op_table import BY_NAME, Op, as_list
+from tests.op_comparison import as_list
+from tests.op_table import BY_NAME, Op
 
 DTYPE = torch.bfloat16
 TARGET_SHARE = 0.9

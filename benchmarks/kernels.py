@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from benchmarks.harness import Row, Settings, assert_close, race
-from tests.op_table import OPS, Op, Sample, as_list, is_floating
+from tests.op_comparison import as_list, is_floating
+from tests.op_table import OPS, Op, Sample
 
 _TARGETS = {"add": 1.0, "token_log_probs": 2.0}
 

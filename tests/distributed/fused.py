@@ -4,15 +4,8 @@ import torch
 from torch.distributed.tensor import Replicate, Shard
 
 from tests.distributed.support import Traffic, assert_same, spread
-from tests.op_table import (
-    BY_NAME,
-    Sample,
-    as_list,
-    differentiate,
-    is_floating,
-    upstream,
-    upstreams,
-)
+from tests.op_comparison import as_list, differentiate, is_floating, upstream, upstreams
+from tests.op_table import BY_NAME, Sample
 
 R, S0, S1, S2 = Replicate(), Shard(0), Shard(1), Shard(2)
 

@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 import dtensor_rules as dr
 from dtensor_rules.testing import assert_matches_one_process
 from tests.distributed.support import Kernel, assert_same, collectives, randn, spread
-from tests.op_table import OPS, is_floating
+from tests.op_comparison import is_floating
+from tests.op_table import OPS
 
 pytestmark = pytest.mark.distributed(world_size=4)
 

@@ -10,18 +10,14 @@ import dtensor_rules as dr
 from dtensor_rules import ops
 from tests.distributed.fused import S0, S1, S2, R, distribute, run, spread_like
 from tests.distributed.support import assert_same, in_form, spread, strided
-from tests.op_table import (
-    BY_NAME,
-    OPS,
-    Sample,
-    Target,
+from tests.op_comparison import (
     as_list,
     assert_matches_float64,
     differentiate,
-    extreme_calls,
     is_floating,
     upstream,
 )
+from tests.op_table import BY_NAME, OPS, Sample, Target, extreme_calls
 
 pytestmark = pytest.mark.distributed(world_size=4)
 

@@ -6,7 +6,8 @@ from torch.distributed.tensor import Shard
 
 import dtensor_rules as dr
 from tests.distributed.support import assert_same, in_form, spread
-from tests.op_table import BY_NAME, Sample, as_list, differentiate, upstream
+from tests.op_comparison import as_list, differentiate, upstream
+from tests.op_table import BY_NAME, Sample
 
 pytestmark = pytest.mark.distributed(mesh_shape=(2, 2))
 S0, S1, S2 = Shard(0), Shard(1), Shard(2)

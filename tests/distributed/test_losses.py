@@ -9,6 +9,7 @@ from torch.distributed.tensor import Partial
 from dtensor_rules import ops
 from tests.distributed.fused import S0, S1, S2, R, distribute, run, spread_like
 from tests.distributed.support import assert_same, in_form, spread
+from tests.op_comparison import differentiate, upstream
 from tests.op_table import (
     BY_NAME,
     LOG_PROB_OPTIONS,
@@ -16,8 +17,6 @@ from tests.op_table import (
     MORE_LOSS_OPTIONS,
     Sample,
     Target,
-    differentiate,
-    upstream,
 )
 
 pytestmark = pytest.mark.distributed(world_size=4)

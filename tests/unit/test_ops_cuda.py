@@ -6,16 +6,8 @@ import sys
 import pytest
 import torch
 
-from tests.op_table import (
-    BY_NAME,
-    DEVICES,
-    OPS,
-    Sample,
-    Target,
-    assert_matches_float64,
-    differentiate,
-    upstream,
-)
+from tests.op_comparison import assert_matches_float64, differentiate, upstream
+from tests.op_table import BY_NAME, DEVICES, OPS, Sample, Target
 
 pytestmark = pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
 every_op = pytest.mark.parametrize("op", OPS, ids=str)

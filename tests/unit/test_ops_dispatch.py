@@ -10,16 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from dtensor_rules import ops
-from tests.op_table import (
-    BY_NAME,
-    DEVICES,
-    OPS,
-    Sample,
-    as_list,
-    differentiate,
-    is_floating,
-    upstream,
-)
+from tests.op_comparison import as_list, differentiate, is_floating, upstream
+from tests.op_table import BY_NAME, DEVICES, OPS, Sample
 
 every_op = pytest.mark.parametrize("op", OPS, ids=str)
 every_device = pytest.mark.parametrize("device", DEVICES)

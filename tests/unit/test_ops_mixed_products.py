@@ -6,15 +6,8 @@ Only CUDA has `addmm` with an `out_dtype`. Here the CPU gets one that takes the 
 import pytest
 import torch
 
-from tests.op_table import (
-    BY_NAME,
-    Sample,
-    Target,
-    assert_matches_float64,
-    extreme_calls,
-    upstream,
-    upstreams,
-)
+from tests.op_comparison import assert_matches_float64, upstream, upstreams
+from tests.op_table import BY_NAME, Sample, Target, extreme_calls
 
 OP = BY_NAME["linear_cross_entropy"]
 pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

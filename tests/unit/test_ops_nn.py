@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dtensor_rules.nn import RMSNorm
-from tests.op_table import upstream
+from tests.op_comparison import upstream
 
 
 @pytest.mark.parametrize("shape", [6, [6], (5, 6), torch.Size([3, 5, 6])], ids=str)

@@ -10,20 +10,14 @@ import pytest
 import torch
 
 from dtensor_rules import ops
-from tests.op_table import (
-    BY_NAME,
-    DEVICES,
-    DTYPES,
-    OPS,
-    Sample,
-    Target,
+from tests.op_comparison import (
     assert_matches_float64,
     assert_rounds_to,
     differentiate,
-    extreme_calls,
     is_floating,
     upstream,
 )
+from tests.op_table import BY_NAME, DEVICES, DTYPES, OPS, Sample, Target, extreme_calls
 
 every_op = pytest.mark.parametrize("op", OPS, ids=str)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
