@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dtensor_rules as dr
 from benchmarks.harness import cpu_seconds
 from dtensor_rules._compat.simulation import simulated_mesh
+from dtensor_rules._compat.strategies import has_strategy
 from dtensor_rules.checking.oracle._sample import Sample
 from dtensor_rules.checking.simulator import _placing
 from dtensor_rules.checking.simulator._target import target_of
@@ -70,17 +71,11 @@ def _single_calls(info: Any, seed: int) -> Iterator[tuple[Any, Sample] | None]:
             yield None
 
 
-def _has_strategy(op: Any) -> bool:
-    propagator: Any = DTensor._op_dispatcher.sharding_propagator
-    tables = ("op_strategy_funcs", "op_single_dim_strategy_funcs", "op_to_rules")
-    return any(op in getattr(propagator, table, ()) for table in tables)
-
-
 def _suits(op: Any, sample: Sample) -> bool:
     """Random and uninitialised results cannot be compared."""
     sizes = [tensor.numel() for tensor in sample.tensors]
     return (
-        _has_strategy(op)
+        has_strategy(op)
         and torch.Tag.nondeterministic_seeded not in op.tags
         and "empty" not in op.name()
         and 0 < len(sizes) <= MAX_TENSORS

@@ -68,3 +68,7 @@ def runs_before_subclasses(op: OpOverload) -> bool:
 def set_dtensor_entry(op: OpOverload, entry: Callable[..., Any]) -> None:
     """`torch.library.register_torch_dispatch` for DTensor, which may replace an earlier entry."""
     simple_registry.singleton.find(op.__qualname__).torch_dispatch_rules._data[DTensor] = entry
+
+
+def has_dtensor_entry(op: OpOverload) -> bool:
+    return DTensor in simple_registry.singleton.find(op.__qualname__).torch_dispatch_rules._data

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._op_schema import (
     OpSchema,
@@ -14,10 +15,26 @@ from torch.distributed.tensor._op_schema import (
 from torch.distributed.tensor._ops.utils import generate_redistribute_costs
 
 from dtensor_rules._compat.dtensor import Spec
-from dtensor_rules._compat.operators import OpOverload
+from dtensor_rules._compat.operators import OpOverload, has_dtensor_entry
 
 # The specs of the tensor arguments, in order, and of the results.
 Option = tuple[Sequence[Spec], Sequence[Spec | None]]
+
+_TABLES = ("op_strategy_funcs", "op_single_dim_strategy_funcs", "op_to_rules")
+
+
+def has_strategy(op: OpOverload) -> bool:
+    """Whether torch, a rule or the user has told DTensor how to run the op.
+
+    DTensor may run other ops too, where it can derive a strategy from their decomposition.
+    """
+    dispatcher: Any = DTensor._op_dispatcher
+    return (
+        any(op in getattr(dispatcher.sharding_propagator, table, ()) for table in _TABLES)
+        or op in dispatcher._custom_op_handlers
+        or op is torch.ops.aten._local_scalar_dense.default  # the propagator's one special case
+        or has_dtensor_entry(op)
+    )
 
 
 def _convert(schema: OpSchema, options: Callable[..., Iterable[Option]]) -> OpStrategy:
