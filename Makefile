@@ -17,6 +17,8 @@ else
 endif
 
 library_extras := liger,fla,bitsandbytes,spmd-types
+# The extra is read as text, since installing it with the project would need torch and a build.
+docs_packages = $(shell sed -n 's/^docs = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
 # Installs skip compiling to bytecode, so Python must be free to cache what it imports. Otherwise
 # every process that the tests start would compile torch anew.
@@ -31,7 +33,7 @@ cpp_files = $(shell find $(wildcard csrc tests examples benchmarks dtensor_rules
 	-name build -prune -o -type f \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 
 .PHONY: test-libraries test-torch-scatter test-transformers
-.PHONY: help demo test test-install lint format fuzz bench gpu-check build compile venv tools clean
+.PHONY: help demo test test-install lint format docs fuzz bench gpu-check build compile venv tools clean
 .NOTPARALLEL:
 
 help: ## list the targets
@@ -72,6 +74,9 @@ format: $(VENV)/.lint ## format the Python and the C++
 	$(python) -m ruff format
 	@$(VENV)/bin/clang-format -i $(cpp_files)
 
+docs: $(VENV)/.docs ## build the manual into build/site; needs no torch
+	$(python) -m mkdocs build --strict
+
 fuzz: $(VENV)/.torch ## fuzz the rule parser under ASan and UBSan (needs clang)
 	$(activate) $(python) tests/cpp/fuzz.py $(ARGS)
 
@@ -89,17 +94,23 @@ compile: $(VENV)/.torch
 
 venv: $(VENV)/.torch ## make the venv, with torch and nothing built
 
-tools: compile ## build, and install all that the tests and the linters need at once
-	$(install_project) '.[lint,$(test_extras),$(library_extras)]'
-	@touch $(addprefix $(VENV)/.,project test lint libraries)
+tools: compile ## build, and install all that the tests, the linters and the manual need at once
+	$(install_project) '.[lint,docs,$(test_extras),$(library_extras)]'
+	@touch $(addprefix $(VENV)/.,project test lint docs libraries)
 
 clean: ## remove what was built, and keep the venvs
 	rm -rf build dist dtensor_rules/_lib
 
-$(VENV)/.torch:
+$(VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
 		{ echo "$(PYTHON) is not Python 3.10 or newer; pass another as PYTHON=" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.docs: pyproject.toml | $(VENV)/bin/pip
+	$(python) -m pip install --no-compile --quiet $(docs_packages)
+	@touch $@
+
+$(VENV)/.torch: | $(VENV)/bin/pip
 	$(install) 'setuptools>=77' ninja
 	@touch $@
 

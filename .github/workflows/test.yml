@@ -15,6 +15,16 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
+  docs:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make docs PYTHON=python
+
   test:
     name: ${{ matrix.torch }}, Python ${{ matrix.python }}
     runs-on: ubuntu-24.04

@@ -1,6 +1,7 @@
 """The code in the pages on rules runs, and prints what the pages say."""
 
 import os
+import pkgutil
 import re
 import runpy
 import shlex
@@ -28,19 +29,40 @@ def blocks(page, language):
 
 def run_page(page, folder):
     script = folder / "page.py"
-    script.write_text("\n".join(b for b in blocks(page, "python") if "logging" not in b))
+    script.write_text("\n".join(blocks(page, "python")))
     return runpy.run_path(str(script))
 
 
 def test_the_example_rules_are_canonical():
     lines = "".join(blocks("docs/notation.md", "rule") + blocks(SEQUENCES, "rule")).splitlines()
-    assert len(lines) > 10
-    for line in lines:
-        text = line.partition("#")[0].strip()
+    rules = [line for line in lines if line and not line.startswith("#")]
+    assert len(rules) > 10
+    for text in rules:
         assert str(dr.Rule(text)) == text
 
 
-@pytest.mark.parametrize("page", ["docs/rules.md", "docs/architecture.md", SEQUENCES])
+@pytest.mark.parametrize("page", ["docs/index.md", "docs/concepts.md"])
+def test_the_first_examples_pass_their_own_checks(tmp_path, page):
+    run_page(page, tmp_path)
+
+
+def test_verify_and_infer_print_what_their_page_shows(tmp_path, capsys):
+    run_page("docs/checking.md", tmp_path)
+    shown, printed = "".join(blocks("docs/checking.md", "text")), capsys.readouterr().out
+    floats = re.compile(r"-?\d+\.\d+")  # their last digits depend on the machine
+    assert floats.sub("", printed) == floats.sub("", shown)
+
+
+def test_the_reference_has_every_public_name():
+    text = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/api").glob("*.md"))
+    contrib = [it.name for it in pkgutil.iter_modules([str(ROOT / "dtensor_rules/contrib")])]
+    names = [*dr.__all__, "testing", *(f"contrib.{it}" for it in contrib if it[0] != "_")]
+    assert set(names) <= set(re.findall(r"^::: dtensor_rules\.(.*)", text, re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    "page", ["docs/concepts.md", "docs/explain.md", "docs/architecture.md", SEQUENCES]
+)
 def test_the_explain_command_prints_what_the_page_shows(capsys, page):
     command, shown = blocks(page, "console")[0].split("\n", 1)
     assert main(shlex.split(command)[2:]) == 0
@@ -50,7 +72,7 @@ def test_the_explain_command_prints_what_the_page_shows(capsys, page):
 @pytest.mark.distributed(world_size=2)
 def test_the_functions_of_the_pages_match_one_process(mesh, tmp_path):
     defined = {}
-    for page in ("notation", "rules", "wrap"):
+    for page in ("notation", "collectives", "rules", "wrap"):
         defined |= run_page(f"docs/{page}.md", tmp_path)
     x, weight = randn(5, 7), randn(7)
     dx, dweight = spread(x, mesh, Shard(1)), spread(weight, mesh, Shard(0))
@@ -79,6 +101,7 @@ def test_the_wrong_rules_of_the_page_fail_and_the_right_ones_pass(tmp_path):
                 dr.verify(defined[name], sample, rule=line.removeprefix("- "))
     assert not samples
     dr.verify(defined["sharded_conv"], (x, w))
+    assert defined["conv_rule"](w).endswith("halo s(2, 0)")
     dr.verify(defined["sharded_scan"], [randn(2, 10, 3, seed=i) for i in range(3)])
 
 
