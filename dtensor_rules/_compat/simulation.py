@@ -68,9 +68,10 @@ def named_groups(mesh: SimulatedMesh) -> Iterator[None]:
     """Functional collectives look up a group's size before they reach the dispatcher."""
     group: Any = dist.ProcessGroup
     names: list[Any] = mesh.group_names
+    groups = [group(0, size) for size in mesh.shape]  # the registry does not keep them alive
     with contextlib.ExitStack() as stack:
-        for name, size in zip(names, mesh.shape, strict=True):
-            _register_process_group(name, group(0, size))
+        for name, named in zip(names, groups, strict=True):
+            _register_process_group(name, named)
             stack.callback(_unregister_process_group, name)
         yield
 
