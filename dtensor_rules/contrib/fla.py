@@ -1,6 +1,8 @@
 """Importing this makes flash-linear-attention's convolution and chunked scans take DTensors.
 
 Every rule names the batch `b` and the sequence `s`, and the heads `h` or the channels `c`.
+`causal_conv1d`, `chunk_gated_delta_rule` and `chunk_gla` are fla's functions, wrapped with the same
+rules, for use with `local`.
 """
 
 import functools

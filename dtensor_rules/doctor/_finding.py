@@ -10,7 +10,16 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
 
 @dataclass(frozen=True)
 class Finding:
-    """An "error" is a proven fault. A "warning" is a suspicion, or something that the op lacks."""
+    """One thing that `diagnose` found.
+
+    Attributes:
+        op: The name of the op.
+        code: The kind of finding, such as "catch-all".
+        severity: "error" for a proven fault, "warning" for a suspicion or something that the op
+            lacks, and otherwise "info".
+        message: What was found.
+        fix: What to do about it.
+    """
 
     op: str
     code: str

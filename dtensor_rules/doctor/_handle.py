@@ -16,6 +16,7 @@ class Handle:
         self._undo: Callable[[], None] | None = undo
 
     def remove(self) -> None:
+        """Undoes the change. A second call does nothing."""
         undo, self._undo = self._undo, None
         if undo is not None:
             undo()

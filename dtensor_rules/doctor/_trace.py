@@ -58,6 +58,7 @@ class Event:
         ]
 
     def walk(self) -> Iterator["Event"]:
+        """This event, and all that are nested in it."""
         yield self
         for child in self.children:
             yield from child.walk()
@@ -128,9 +129,10 @@ def _assemble(records: list[tuple[str, str, bytes, int]]) -> list[Event]:
 
 @contextlib.contextmanager
 def trace() -> Iterator[Trace]:
-    """Records the ops that this thread calls, and its backward passes. Print the result.
+    """Records the ops that this thread calls in a `with` block, and its backward passes.
 
-    Each kernel is seen as it starts, so one that fails to redispatch shows as the last of its op.
+    Print the `Trace` after the block. Each kernel is seen as it starts, so one that fails to
+    redispatch shows as the last of its op.
     """
     result = Trace()
     _C.start_trace(_name_handlers)

@@ -22,7 +22,15 @@ _finish: _Op = torch.ops.dtensor_rules_local.finish_log_probs.default
 
 
 class TokenLogProbs(NamedTuple):
-    """Each has the shape of the target, is zero where that is ignored, and is differentiable."""
+    """The results of ``token_log_probs``, for each token.
+
+    Each has the shape of the target, is zero where that is ignored, and is differentiable.
+
+    Attributes:
+        log_probs: The log-probability of the target.
+        entropy: The entropy of the token's distribution over the classes.
+        logsumexp: The logsumexp of its logits, after the soft cap and the temperature.
+    """
 
     log_probs: Tensor
     entropy: Tensor

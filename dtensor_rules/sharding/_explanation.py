@@ -41,10 +41,15 @@ def _choice_text(choice: str) -> str:
 
 
 class Explanation:
-    """The plan of a call. ``str()`` of it is a table.
+    """The plan of a call, as ``explain`` returns it. ``str()`` of it is a table.
 
-    ``steps`` lists all that moves, ``collectives`` those steps that communicate, and ``bytes``
-    their total. What a rule's own ``collective`` function sends shows only when it runs.
+    What a rule's own ``collective`` function sends is not in it: that shows only when it runs.
+
+    Attributes:
+        steps: All that moves. Each step has a ``tensor``, a ``kind`` such as ``"all_gather"``, a
+            ``mesh_dim``, the ``bytes`` that the busiest rank sends, and a ``why``.
+        collectives: The steps that communicate.
+        bytes: The sum of their bytes.
     """
 
     def __init__(

@@ -101,13 +101,20 @@ def local(
     sum_gradients: str | Iterable[str | int] | None = None,
     even: bool = False,
 ) -> Any:
-    """Returns ``fn``, which has a rule, made fit for plain shards. A module is changed in place.
+    """Returns a form of ``fn`` that takes plain shards, and runs them by the rule of ``fn``.
 
-    ``splits`` maps a mesh dim's name to a factor, or to the index of a dim of the first operand. A
-    plain tensor with that factor is this rank's part, and any other a replica. Results are plain,
-    split likewise, and otherwise finished. ``even`` promises that all parts are equally long.
-    ``sum_gradients`` lists the mesh dims over which a replica's gradient is summed here; over the
-    others each rank keeps its term, for FSDP or DDP to reduce.
+    A plain tensor that has a split factor is this rank's part, and any other is a replica. Results
+    are plain, split along the same factors, and reduced or gathered along all else.
+
+    Args:
+        fn: Anything that has a rule. A module is changed in place.
+        mesh: The mesh whose dims ``splits`` names.
+        splits: Maps a mesh dim, by name or index, to the factor that it splits, as in
+            ``{"cp": "s"}``. An int in place of the factor is a dim of the rule's first operand.
+        sum_gradients: The mesh dims over which a replica's gradient is all-reduced. Over the others
+            each rank keeps its term, for FSDP or DDP to reduce. If a replica needs a gradient, this
+            must be given, if only as ``[]``.
+        even: Promises that all ranks' parts are equally long, which saves an all-gather a call.
     """
     if isinstance(fn, torch.nn.Module):
         callee_of(fn)

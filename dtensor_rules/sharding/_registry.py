@@ -61,9 +61,19 @@ def register(
 ) -> None:
     """Gives an op or an ``autograd.Function`` class a sharding rule, in place of any that it had.
 
-    ``rule`` is text, a ``Rule``, or a function of some of the op's arguments that returns one.
-    ``collective(shard, *local_args)`` runs in place of the op where a factor in the rule's
-    ``collective`` clause is split. ``mutates`` and ``fake`` are for a class, and as in ``wrap``.
+    Every call of it then takes DTensors. A custom op that an op's backward calls needs a rule too.
+
+    Args:
+        op: An op, as ``"ns::name"``, an ``OpOverload`` or a ``custom_op``, or a Function class.
+        rule: The rule as text or a ``Rule``, or a function of some of the op's arguments that
+            returns one.
+        collective: Runs as ``collective(shard, *local_args)`` in place of the op, where a factor in
+            the rule's ``collective`` clause is split. ``shard`` is a ``ShardContext``.
+        mutates: For a class only, as in ``wrap``.
+        fake: For a class only, as in ``wrap``.
+
+    Raises:
+        RuleError: The rule is malformed or does not fit the op, or the op has a catch-all kernel.
     """
     if (cls := class_of(op)) is not None:
         register_class(cls, Wrapped(cls, rule, collective, mutates, fake))
@@ -130,7 +140,7 @@ class _Rules(Mapping[Any, Rule | RuleFunction]):
 def rules() -> Mapping[Any, Rule | RuleFunction]:
     """A read-only view of the rules of ops, Function classes and modules.
 
-    Its keys are their names. Any spelling of an op looks up, and so does a class or a module.
+    Its keys are their names. You may also index it with an op in any spelling, a class or a module.
     """
     return _Rules()
 
@@ -152,9 +162,13 @@ def callee_of(op: object) -> Callee:
 
 
 def explain(op: object, args: Sequence[Any], kwargs: Kwargs | None = None) -> Explanation:
-    """The plan for calling anything that has a rule with these arguments. No kernel runs.
+    """Returns the plan of a call: what would be redistributed, and why. No kernel runs.
 
-    For ``local`` without ``even=True`` all ranks must ask, as they tell each other their lengths.
+    Args:
+        op: Anything that has a rule. For what ``local`` returns without ``even=True``, all ranks
+            must ask, as they tell each other their lengths.
+        args: The call's positional arguments, with DTensors or, for ``local``, plain shards.
+        kwargs: Its keyword arguments.
     """
     arguments = tuple(args) if isinstance(args, list | tuple) else (args,)
     callee = callee_of(op)

@@ -55,10 +55,11 @@ class ShardContext:
         return factor
 
     def is_split(self, factor: str) -> bool:
+        """Whether more than one rank has a part of ``factor``."""
         return bool(self._mesh_dims[self._known(factor)])
 
     def size(self, factor: str) -> int:
-        """The global size."""
+        """The global size of ``factor``."""
         size = 1
         for share in self._shares[self._known(factor)]:
             size *= share.size
@@ -75,14 +76,14 @@ class ShardContext:
         return math.prod(self._mesh.shape[dim] for dim in self._mesh_dims[self._known(factor)])
 
     def index(self, factor: str) -> int:
-        """This rank's place among them, in the order of their parts."""
+        """This rank's place among those that split ``factor``, in the order of their parts."""
         index = 0
         for dim in self._mesh_dims[self._known(factor)]:
             index = index * self._mesh.shape[dim] + self._mesh.coordinate[dim]
         return index
 
     def group(self, factor: str) -> dist.ProcessGroup:
-        """Their process group, in which this rank is ``index(factor)``."""
+        """The process group of the ranks that split ``factor``, in the order of their parts."""
         dims, mesh = self._mesh_dims[self._known(factor)], self._mesh.device_mesh
         if isinstance(mesh, simulation.SimulatedMesh):
             raise simulation.CannotSimulate("simulated ranks have no process group")

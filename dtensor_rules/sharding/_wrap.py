@@ -45,15 +45,24 @@ def wrap(
     mutates: str | Iterable[str] | None = None,
     fake: Callable[..., Any] | None = None,
 ) -> Any:
-    """Returns ``fn`` made fit for DTensors. Their gradients' placements follow from ``rule``.
+    """Returns a form of ``fn`` that takes DTensors, and calls ``fn`` on their shards.
 
-    ``fn`` gets shards, and runs once for each call, or twice for some carries. A call without
-    DTensors passes straight through. ``mutates`` names the arguments that ``fn`` writes to.
-    ``fake`` takes the arguments of ``fn`` and returns empty tensors like its results; with it,
-    ``torch.compile`` does not look into ``fn``.
+    ``fn`` runs once for each call, or twice for some carries. The gradients' placements follow from
+    ``rule``, so backward needs no rule. A call without DTensors passes straight through.
 
-    A module is changed in place. Its parameters and buffers are operands, named as in its state
-    dict.
+    Args:
+        fn: Any callable. A module is changed in place, and its parameters and buffers are operands,
+            named as in its state dict.
+        rule: The rule as text or a ``Rule``, or a function of some of the arguments of ``fn`` that
+            returns one.
+        collective: Runs as ``collective(shard, *local_args)`` in place of ``fn``, where a factor in
+            the rule's ``collective`` clause is split. ``shard`` is a ``ShardContext``.
+        mutates: The names of the arguments that ``fn`` writes to.
+        fake: Takes the arguments of ``fn``, and returns empty tensors like its results. With it,
+            ``torch.compile`` does not look into ``fn``.
+
+    Raises:
+        RuleError: The rule is malformed, or does not fit ``fn``.
     """
     wrapped = Wrapped(fn, rule, collective, mutates, fake)
     if not isinstance(fn, torch.nn.Module):

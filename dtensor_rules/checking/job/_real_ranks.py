@@ -133,11 +133,15 @@ def assert_matches_one_process(
     mesh: DeviceMesh | None = None,
     rtol: float | None = None,
 ) -> None:
-    """Every rank calls this. On a mismatch, every rank raises ``RuleViolation``.
+    """Calls ``op`` on real ranks, and compares with one process. Every rank must call this.
 
     DTensors are passed as they lie. Plain tensors are taken from the first rank, and placed in each
     way that the rule allows on ``mesh``, by default one dim over all ranks. Results and mutated
-    arguments are compared, and the gradients of the tensors that require them.
+    arguments are compared, and the gradients of the tensors that require them. ``rtol`` replaces
+    the tolerance that follows from the dtypes.
+
+    Raises:
+        RuleViolation: On every rank, if there is a mismatch.
     """
     __tracebackhide__ = True
     if _is_local(op):

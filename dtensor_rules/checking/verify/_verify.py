@@ -259,21 +259,29 @@ def verify(
     rtol: float | None = None,
     max_elements: int = MAX_ELEMENTS,
 ) -> Coverage:
-    """Tries all that a rule allows on simulated ranks, and compares with one process.
-
-    ``op`` is an op or a function, ``args`` and ``kwargs`` are a call of it on plain tensors, and
-    ``rule`` and ``collective`` default to its own. Raises ``RuleViolation``.
-
-    Gradients are compared for the tensors that require them or, if none does, for all that have
-    one. A backward pass that cannot run on DTensors is a violation in the first case or with
-    ``gradients=True``, and else a warning. ``gradients=True`` also warns if the op has no gradient
-    at all. ``gradients=False`` leaves them out.
-
-    Other values than the sample's are tried too, except in the tensors that ``fixed`` names.
-    ``rtol`` replaces the tolerance that follows from the dtypes. A sample whose arguments, or
-    whose results, have more than ``max_elements`` is refused.
+    """Tries all the splits that a rule allows on simulated ranks, and compares with one process.
 
     The kernel runs in a child process, so a crash is a violation and side effects are lost.
+
+    Args:
+        op: An op, a function, a Function class or a module.
+        args: The positional arguments of a sample call, with small plain tensors.
+        kwargs: Its keyword arguments.
+        rule: The rule to check, in place of that of ``op``.
+        collective: The collective function to check, in place of that of ``op``.
+        gradients: By default, gradients are compared for the tensors that require them or, if none
+            does, for all that have one. A backward pass that cannot run on DTensors is a violation
+            in the first case, and else a warning. ``True`` always makes it a violation, and warns
+            if the op has no gradient at all. ``False`` leaves gradients out.
+        fixed: The names of tensors whose values are not varied, as those of the others are.
+        rtol: Replaces the tolerance that follows from the dtypes.
+        max_elements: A sample whose arguments, or whose results, have more elements is refused.
+
+    Returns:
+        What was tried, and what the sample could not test.
+
+    Raises:
+        RuleViolation: Some split differs from one process. The message names any cure found.
     """
     subject = own_op_or(op) if rule is None else op
     request = Request(subject, args, kwargs, fixed, rtol, max_elements)

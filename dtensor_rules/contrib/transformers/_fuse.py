@@ -40,7 +40,7 @@ def _install(module: nn.Module, proof: Proof) -> None:
 def fuse(model: Model, *, keep_logits: bool = False) -> Model:
     """Runs this instance's RMSNorm, SwiGLU, RoPE and loss on the fused ops, and returns it.
 
-    A part is fused only if a trace shows that it computes what the op does, and :func:`report` says
+    A part is fused only if a trace shows that it computes what the op does, and ``report`` says
     which are. Classes, parameters, hooks and the state dict stay as they are, so the model may be
     sharded or wrapped before or after. The fused ops take the place of any hub kernels that
     transformers chose for the same work.

@@ -12,12 +12,19 @@ from dtensor_rules.contrib.transformers._proofs import Proof
 
 @dataclass(frozen=True)
 class Part:
-    """A module, by its name in the model. ``op`` is None if it is left alone."""
+    """One module of a model, and what it runs on.
+
+    Attributes:
+        name: The module's name in the model.
+        kind: "norm", "mlp", "experts", "rope" or "loss".
+        op: The fused op, or None if the module is left alone.
+        reason: Why it is left alone, or has less than the best op.
+    """
 
     name: str
-    kind: str  # "norm", "mlp", "experts", "rope" or "loss"
+    kind: str
     op: str | None
-    reason: str | None  # why it is left alone, or has less than the best op
+    reason: str | None
 
 
 class Report(tuple[Part, ...]):
