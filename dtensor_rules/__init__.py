@@ -6,6 +6,9 @@ from dtensor_rules._compat import shutdown as _shutdown
 from dtensor_rules._errors import LoadError, RuleError, RuleViolation, ShardingError
 from dtensor_rules.checking.infer._infer import infer
 from dtensor_rules.checking.job import _job
+from dtensor_rules.checking.survey._origins import defined_in
+from dtensor_rules.checking.survey._report import SurveyedKernel
+from dtensor_rules.checking.survey._survey import Survey, survey
 from dtensor_rules.checking.verify._coverage import Coverage
 from dtensor_rules.checking.verify._verify import verify
 from dtensor_rules.doctor import (
@@ -40,6 +43,9 @@ __all__ = [
     "RuleViolation",
     "ShardContext",
     "ShardingError",
+    "Survey",
+    "SurveyedKernel",
+    "defined_in",
     "diagnose",
     "explain",
     "get_include",
@@ -54,6 +60,7 @@ __all__ = [
     "repair",
     "rules",
     "strict",
+    "survey",
     "trace",
     "verify",
     "wrap",

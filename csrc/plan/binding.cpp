@@ -28,7 +28,7 @@ class Binder {
       operand.shared = call_->zipped && tensor->index == kNotInList;
       problem_.mesh = operand.shared || tensor->plain ? problem_.mesh : tensor->mesh;
     }
-    problem_.ranks_known = match_dims();
+    problem_.ranks_known = !call_->any_shapes && match_dims();
     return problem_;
   }
 

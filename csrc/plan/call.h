@@ -77,6 +77,7 @@ struct Call {
   std::set<std::string> numbers;         // arguments that hold a number in the place of a tensor
   std::vector<ResultKind> results;
   std::string whole_because;       // if not empty, why nothing may be split
+  bool any_shapes = false;         // no tensor is held against its pattern
   bool is_op = false;              // it runs below autograd, and its schema can be trusted
   bool declares_writes = false;    // it writes only where `access` says so
   bool derives_gradients = false;  // of any tensor; the plan fills this in

@@ -73,6 +73,10 @@ class Placer {
     const auto refuse = [&](const auto&... problem) {
       throw ShardingError(concat("splits['", local_->names[mesh_dim], "'] ", problem...));
     };
+    if (call_->any_shapes) {
+      refuse(
+          "has nothing to split, as the rule keeps everything whole. Name the dims in the rule.");
+    }
     if (!matched.ranks_known) {
       refuse("cannot be found in the tensors, as the argument after @ points at no dim. Pass one.");
     }

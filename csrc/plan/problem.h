@@ -115,7 +115,7 @@ struct Problem {
   std::vector<BoundPattern> results;
   std::vector<LinearGroup> linear;
   Carry carry;
-  bool ranks_known = true;      // false when an `@` points at no dim: then results have any shape
+  bool ranks_known = true;      // false if an `@` points at no dim, or all is whole: any shape fits
   std::vector<Cut> given_cuts;  // of the factors, by the caller of `local`
   // If set, where a result ends up that the kernel leaves in the given layout.
   std::function<Layout(const Problem&, const Mesh&, const BoundPattern&, const Layout&)>

@@ -10,6 +10,7 @@ void bind_programs(pybind11::module_& m);
 void bind_dtensors(pybind11::module_& m);
 void bind_calls(pybind11::module_& m);
 void bind_hooks(pybind11::module_& m);
+void bind_custom_calls(pybind11::module_& m);
 void bind_dispatch(pybind11::module_& m);
 void bind_process_groups(pybind11::module_& m);
 

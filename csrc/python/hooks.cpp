@@ -1,6 +1,5 @@
 // What a registered op does ahead of autograd.
 
-#include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include <string>
@@ -8,47 +7,19 @@
 #include <vector>
 
 #include "python/bindings.h"
+#include "python/boxed.h"
 #include "python/dtensors.h"
 #include "runtime/plain_gradients.h"
 
 namespace dtensor_rules {
 namespace {
 
-// The dispatcher holds dtypes, layouts and memory formats as numbers.
-py::object to_python(const c10::IValue& value, const c10::Argument& parameter) {
-  const auto optional = parameter.real_type()->cast<c10::OptionalType>();
-  const c10::TypeKind kind =
-      (optional ? optional->getElementType() : parameter.real_type())->kind();
-  if (value.isInt() && kind == c10::TypeKind::ScalarTypeType) {
-    return py::cast(value.toScalarType());
-  }
-  if (value.isInt() && kind == c10::TypeKind::LayoutType) {
-    return py::reinterpret_borrow<py::object>(
-        reinterpret_cast<PyObject*>(torch::getTHPLayout(value.toLayout())));
-  }
-  if (value.isInt() && kind == c10::TypeKind::MemoryFormatType) {
-    return py::cast(value.toMemoryFormat());
-  }
-  return torch::jit::toPyObject(value);
-}
-
 // Hands a call that needs gradients to the op's owner, ahead of autograd, if its rule asks for
 // that.
 bool divert(py::handle owner, const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t count = schema.arguments().size();
-  py::list positional;
-  py::dict kwargs;
-  for (size_t i = 0; i < count; ++i) {
-    const c10::Argument& parameter = schema.arguments()[i];
-    py::object value = to_python(torch::jit::peek(*stack, i, count), parameter);
-    if (parameter.kwarg_only()) {
-      kwargs[py::str(parameter.name())] = std::move(value);
-    } else {
-      positional.append(std::move(value));
-    }
-  }
-  const py::tuple args(positional);
+  const auto [args, kwargs] = python_arguments(schema, *stack);
   if (!owner.attr("calls").attr("runs_on_shards")(owner, args, kwargs).cast<bool>()) {
     return false;
   }

@@ -11,6 +11,7 @@ PYBIND11_MODULE(_C, m) {
   dtensor_rules::bind_dtensors(m);
   dtensor_rules::bind_calls(m);
   dtensor_rules::bind_hooks(m);
+  dtensor_rules::bind_custom_calls(m);
   dtensor_rules::bind_dispatch(m);
   dtensor_rules::bind_process_groups(m);
 }

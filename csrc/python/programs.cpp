@@ -28,9 +28,14 @@ std::shared_ptr<Plan> make_plan(std::shared_ptr<Rule> rule, std::vector<Mesh> me
     throw py::value_error(
         "the call does not describe the rule's results, or its mesh is too large");
   }
-  Call call{
-      std::move(meshes),        {},    std::move(integers), std::move(numbers), std::move(results),
-      std::move(whole_because), is_op, declares_writes};
+  Call call{.meshes = std::move(meshes),
+            .tensors = {},
+            .integers = std::move(integers),
+            .numbers = std::move(numbers),
+            .results = std::move(results),
+            .whole_because = std::move(whole_because),
+            .is_op = is_op,
+            .declares_writes = declares_writes};
   call.tensors.reserve(tensors.size());
   for (auto& [name, parameter, index, length, shape, item_bytes, layout, first, mutated, gradient,
               plain, admitted, floating, mesh] : tensors) {

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch._C import _functorch
@@ -24,6 +25,20 @@ def in_dual_level() -> bool:
 def graph_is_kept() -> bool:
     """Whether the backward pass that is running has `retain_graph=True`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def current_node() -> Any:
+    """The node whose backward this thread is running, or None."""
+    return torch._C._current_autograd_node()
+
+
+def next_node_number() -> int:
+    """Each thread numbers the nodes that it makes."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
 
 
 def has_saved_tensor_hooks() -> bool:

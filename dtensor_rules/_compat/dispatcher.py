@@ -11,7 +11,6 @@ import torch
 import torch.utils._pytree as pytree
 from torch._library.simple_registry import singleton as _registry
 from torch._ops import OpOverload
-from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from dtensor_rules import _C
@@ -178,17 +177,6 @@ def has_fake_kernel(op: OpOverload) -> bool:
     if torch._library.custom_ops._maybe_get_opdef(op.name()) is not None:
         return fake_kernel_source(op) is not None
     return has_kernel(op, "Meta") or fake_kernel_source(op) is not None
-
-
-def has_dtensor_strategy(op: OpOverload) -> bool:
-    """Whether DTensor was told about the op by any of torch's own means."""
-    dispatcher = DTensor._op_dispatcher
-    names = ("op_strategy_funcs", "op_to_rules", "op_single_dim_strategy_funcs")
-    tables = [getattr(dispatcher.sharding_propagator, name, {}) for name in names]
-    entries = _registry.find(op.name()).torch_dispatch_rules
-    return any(op in table for table in (*tables, dispatcher._custom_op_handlers)) or (
-        entries.find(DTensor) is not None
-    )
 
 
 def source_of(function: Kernel) -> str:

@@ -37,6 +37,12 @@ def has_strategy(op: OpOverload) -> bool:
     )
 
 
+def may_derive_strategy(op: OpOverload) -> bool:
+    """Whether this torch tries the op's decomposition where it has no strategy."""
+    derived = getattr(DTensor._op_dispatcher.sharding_propagator, "decomp_strategy", None)
+    return derived is not None and bool(derived.has_decomp(op))
+
+
 def _convert(schema: OpSchema, options: Callable[..., Iterable[Option]]) -> OpStrategy:
     sources: list[OpStrategy] = []
 

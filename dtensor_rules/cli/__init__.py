@@ -9,11 +9,11 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from dtensor_rules._errors import LoadError, RuleError, ShardingError
-from dtensor_rules.cli import _check, _doctor, _explain
+from dtensor_rules.cli import _check, _doctor, _explain, _survey
 
 # Each has add_commands(subparsers), whose parsers set `run`. That takes the options, and returns
 # the exit status and what to print, which under --json is a value that JSON can state.
-_COMMAND_MODULES = [_check, _doctor, _explain]
+_COMMAND_MODULES = [_survey, _check, _doctor, _explain]
 
 
 @contextlib.contextmanager
@@ -36,6 +36,16 @@ def _stdout_kept_clear() -> Iterator[None]:
         os.close(saved)
 
 
+def _parse(command: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """A command with the default `passed_on` gets there all the words that are not its own."""
+    if command.get_default("passed_on") is None:
+        return command.parse_intermixed_args(words)  # options may stand among NAME=VALUE words
+    end = words.index("--") if "--" in words else len(words)
+    options, others = command.parse_known_args(words[:end])
+    options.passed_on = [*others, *words[end + 1 :]]
+    return options
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 1 if a check finds a fault, and with 2 if the input is bad."""
     parser = argparse.ArgumentParser(
@@ -46,8 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_commands(commands)
     words = list(sys.argv[1:] if argv is None else argv)
     if words and words[0] in commands.choices:
-        # Options may then stand among the NAME=VALUE words.
-        options = commands.choices[words[0]].parse_intermixed_args(words[1:])
+        options = _parse(commands.choices[words[0]], words[1:])
     else:
         options = parser.parse_args(words)
     status: int

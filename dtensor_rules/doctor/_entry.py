@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from dtensor_rules._compat import dispatcher
+from dtensor_rules._compat import dispatcher, strategies
 from dtensor_rules._compat.dispatcher import ALL_BACKENDS, CATCH_ALL, OpOverload
 from dtensor_rules.doctor import _rules
 from dtensor_rules.doctor._calls import holds_tensors, written_by
@@ -113,7 +113,7 @@ class Entry:
         rule = _rules.rule_of(self.op)
         if rule is not None:
             return Row("DTensor", "rule", "a function" if callable(rule) else str(rule))
-        if dispatcher.has_dtensor_strategy(self.op):
+        if strategies.has_strategy(self.op):
             return Row("DTensor", "other handler", "")
         if not self.takes_tensors:
             return Row("DTensor", "not needed", "")

@@ -13,6 +13,7 @@ from dtensor_rules.doctor._handle import Handle
 from dtensor_rules.doctor._schema_text import declaring_writes
 
 _handles: dict[OpOverload, Handle] = {}
+_declarations: dict[OpOverload, Handle] = {}  # of writes, for ops that have no catch-all
 
 
 def is_repaired(op: OpOverload) -> bool:
@@ -77,6 +78,23 @@ def _install(op: OpOverload, additions: dispatcher.Additions, fake: Kernel | Non
     additions.recompute_table(op)
 
 
+def _declare_writes(op: OpOverload, mutates: Iterable[str | int] | str | int) -> Handle:
+    positions = _positions(op, mutates)
+    if op in _declarations:
+        _declarations[op].remove()
+    additions = dispatcher.Additions(op.namespace)
+
+    def undo() -> None:
+        del _declarations[op]
+        additions.remove()
+        _rules.op_changed(op)
+
+    additions.replace_schema(op, declaring_writes(dispatcher.schema_of(op), positions))
+    _declarations[op] = Handle(op, undo)
+    _rules.op_changed(op)
+    return _declarations[op]
+
+
 def repair(
     op: Any, *, fake: Kernel | None = None, mutates: Iterable[str | int] | str | int = ()
 ) -> Handle:
@@ -89,6 +107,8 @@ def repair(
     overload = resolve_op(op)
     name = overload.name()
     if not dispatcher.has_kernel(overload, CATCH_ALL):
+        if mutates not in ((), []) and fake is None and overload.namespace not in ("aten", "prims"):
+            return _declare_writes(overload, mutates)
         raise ValueError(
             f"repair: {name} has no catch-all kernel, so there is nothing to repair. "
             f'dtensor_rules.diagnose("{name}") lists what it lacks.'

@@ -9,7 +9,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from dtensor_rules import _C
-from dtensor_rules._compat import dispatcher, operators, tracing
+from dtensor_rules._compat import dispatcher, operators, strategies, tracing
 from dtensor_rules._compat.dispatcher import Kernel, OpOverload, pytree
 from dtensor_rules._errors import RuleError
 from dtensor_rules.doctor._calls import map_tensors, tensors_in
@@ -33,7 +33,7 @@ def rule_of(op: OpOverload) -> object | None:
 
 
 def takes_dtensors(op: OpOverload) -> bool:
-    return rule_of(op) is not None or dispatcher.has_dtensor_strategy(op)
+    return rule_of(op) is not None or strategies.has_strategy(op)
 
 
 def runs_autograd_on_shards(op: OpOverload) -> bool:

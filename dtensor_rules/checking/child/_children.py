@@ -51,6 +51,13 @@ def _with_settings(settings: ThreadSettings, check: Callable[[], _T]) -> _T:
         return check()
 
 
+def import_for_forks() -> None:
+    """Loads what earlier children had to, so that the next ones start with it."""
+    while imported_by_children:
+        with contextlib.suppress(ImportError):  # some are made at run time
+            importlib.import_module(imported_by_children.pop(0))
+
+
 def in_fork(
     check: Callable[[], _T],
     device: torch.device,
@@ -58,9 +65,7 @@ def in_fork(
     first_limit: float = TIME_LIMIT,
 ) -> _T:
     """`answer` runs in the caller, for each question that the child asks."""
-    while imported_by_children:
-        with contextlib.suppress(ImportError):  # some are made at run time
-            importlib.import_module(imported_by_children.pop(0))
+    import_for_forks()
     check = functools.partial(_with_settings, ThreadSettings.current(device), check)
 
     def start(connection: Connection, known: History, stderr: IO[bytes]) -> int:

@@ -207,7 +207,7 @@ def flush_output() -> None:
     ctypes.CDLL(None).fflush(None)
 
 
-def _autograd_runs() -> bool:
+def autograd_runs() -> bool:
     try:
         torch.zeros((), requires_grad=True).backward()  # type: ignore[no-untyped-call]
     except RuntimeError:
@@ -221,7 +221,7 @@ def serve(
     """All that a child does."""
     global _child
     modules = set(sys.modules)
-    _child = _Child(connection, known, device, _autograd_runs())
+    _child = _Child(connection, known, device, autograd_runs())
     try:
         ending = Message.RETURN, check()
     except SystemExit:  # a kernel's, which must not end the caller as a success

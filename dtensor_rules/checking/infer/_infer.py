@@ -3,12 +3,13 @@
 import functools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from dtensor_rules._compat.simulation import ThreadMode
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.checking.child._children import NoChild
 from dtensor_rules.checking.child._experiments import history
@@ -105,15 +106,37 @@ def _with_declared_writes(harness: Harness) -> Harness:
     return replace(harness, target=replace(harness.target, mutates=written))
 
 
-def _search(request: Request) -> Inference:
-    target = target_of(request.subject)
-    with request.harness(target, request.sample(target)) as harness:
-        harness = _with_declared_writes(_with_separate_results(harness))
-        draft, failure = discover(harness, asks=True)
-        if failure is not None:
-            raise violation(harness.with_rule(draft), failure)
-    rule = Rule(str(draft))
-    return Inference(rule, _line(harness.target, rule), _caveats(harness, draft))
+def search(
+    request: Request,
+    make_target: Callable[[], Target],
+    mode: Callable[[], ThreadMode] | None = None,
+) -> Inference:
+    """A child makes a target of its own. The kernel runs under `mode`."""
+    target = make_target()
+
+    def in_child() -> Inference:
+        own = make_target()
+        with request.harness(own, request.sample(own), mode) as harness:
+            harness = _with_declared_writes(_with_separate_results(harness))
+            draft, failure = discover(harness, asks=True)
+            if failure is not None:
+                raise violation(harness.with_rule(draft), failure)
+        rule = Rule(str(draft))
+        return Inference(rule, _line(harness.target, rule), _caveats(harness, draft))
+
+    def answer(question: GradientQuestion) -> object:
+        with request.harness(target, request.sample(target), mode, question.values) as harness:
+            return question.answer(_with_declared_writes(_with_separate_results(harness)))
+
+    try:
+        with progress(f"infer {target.name}"):
+            return request.in_child(target, in_child, answer)
+    except NoChild as why:
+        raise ShardingError(
+            f"{target.name}: infer makes calls that may crash, so it needs a process of its own. "
+            f"A fork cannot run this call, nor can a new interpreter: {why}. Define the kernel in "
+            "a module that can be imported, or pass CPU tensors."
+        ) from None
 
 
 def inference(
@@ -128,20 +151,7 @@ def inference(
     if target.op is not None:
         require_random_clause(target.op, target.signature, None)
     request = Request(op, args, kwargs, fixed, rtol, max_elements)
-
-    def answer(question: GradientQuestion) -> object:
-        with request.harness(target, request.sample(target), proven=question.values) as harness:
-            return question.answer(_with_declared_writes(_with_separate_results(harness)))
-
-    try:
-        with progress(f"infer {target.name}"):
-            return request.in_child(target, functools.partial(_search, request), answer)
-    except NoChild as why:
-        raise ShardingError(
-            f"{target.name}: infer makes calls that may crash, so it needs a process of its own. "
-            f"A fork cannot run this call, nor can a new interpreter: {why}. Define the kernel in "
-            "a module that can be imported, or pass CPU tensors."
-        ) from None
+    return search(request, functools.partial(target_of, request.subject))
 
 
 def infer(
@@ -154,10 +164,18 @@ def infer(
     quiet: bool = False,
     max_elements: int = MAX_ELEMENTS,
 ) -> Rule:
-    """The most permissive rule that experiments on these plain tensors support.
+    """Finds the most permissive rule that passes ``verify`` on a sample, by experiment.
 
-    ``op`` is an op or any function. Unless ``quiet``, a line to paste is printed, under the limits
-    of what was tried. The kernel runs in a child process. The other options are as in ``verify``.
+    The kernel runs in a child process, also on shapes and indices that do not fit each other.
+
+    Args:
+        op: An op, a function, a Function class or a module.
+        args: The positional arguments of a sample call, with small plain tensors.
+        kwargs: Its keyword arguments.
+        fixed: As in ``verify``.
+        rtol: As in ``verify``.
+        quiet: Prints nothing. Otherwise it prints a line to paste, below what the rule rests on.
+        max_elements: As in ``verify``.
     """
     found = inference(op, args, kwargs, fixed, rtol, max_elements)
     if not quiet:

@@ -52,6 +52,14 @@ def _random_state(device: torch.device) -> list[bytes]:
     return [item.tobytes() if hasattr(item, "tobytes") else b"%d" % hash(item) for item in flat]
 
 
+def draws_numbers(reference: Reference) -> bool:
+    """Whether the call advances a default generator."""
+    sample = reference.sample
+    before = _random_state(sample.device)
+    reference.again(sample.tensors)
+    return _random_state(sample.device) != before
+
+
 def require_repeatable(reference: Reference) -> None:
     sample = reference.sample
     before = _random_state(sample.device)

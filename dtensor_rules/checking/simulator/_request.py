@@ -31,6 +31,13 @@ _T = TypeVar("_T")
 _USUAL_MESHES = ((2,), (3,), (4,), (5,), (6,), (2, 2), (2, 3), (3, 2))
 
 
+def prepare_meshes(device: torch.device) -> None:
+    """They are cached, and a fork would make them anew for every check."""
+    for shape in _USUAL_MESHES if device.type == "cpu" else ():
+        for rank in range(math.prod(shape)):
+            simulated_mesh("cpu", shape, rank)
+
+
 @dataclass(frozen=True)
 class ProvenValues:
     """Other values than the sample's, on which a child has called the kernel without harm."""
@@ -114,10 +121,7 @@ class Request:
     ) -> _T:
         """Raises NoChild if none can run the check."""
         sample = self.sample(target)
-        # These are cached, and a fork would make them anew for every check.
-        for shape in _USUAL_MESHES if sample.device.type == "cpu" else ():
-            for rank in range(math.prod(shape)):
-                simulated_mesh("cpu", shape, rank)
+        prepare_meshes(sample.device)
 
         def call_sample() -> None:
             with leaving_no_trace(sample.device), self.first_reference(target, sample):

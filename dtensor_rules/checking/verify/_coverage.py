@@ -31,10 +31,15 @@ class Passed:
 class Coverage:
     """What ``verify`` has tried. ``str()`` of it is a summary.
 
-    ``samples`` names the sets of values, ``gradients`` the tensors whose gradients were compared,
-    and ``backward_ops`` the other ops whose rules were checked on the way. ``untested`` says what
-    the sample could not exercise. ``empty_shards`` names the factors that were also split so that
-    a rank had no part.
+    Attributes:
+        name: The name of what was checked.
+        rule: The rule that passed.
+        trials: The meshes and splits on which it passed.
+        samples: The names of the sets of values.
+        gradients: The tensors whose gradients were compared.
+        backward_ops: The other ops whose rules were checked on the way.
+        untested: What the sample could not exercise.
+        empty_shards: The factors that were also split so that a rank had no part.
     """
 
     name: str
@@ -47,6 +52,7 @@ class Coverage:
     empty_shards: list[str] = field(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
+        """The attributes as plain values, for JSON."""
         return dataclasses.asdict(self) | {"rule": str(self.rule)}
 
     def __str__(self) -> str:
@@ -110,7 +116,8 @@ def _gaps(harness: Harness, options: Options, trials: Sequence[Trial]) -> Iterat
     yield from _gaps_in_factors(options, trials)
     yield from _gaps_in_positions(harness, options)
     rule, sample = options.rule, harness.sample
-    if "..." in str(rule.rule) and not any(name.startswith("...") for name in options.sizes):
+    has_dims = "..." in str(rule.rule) and rule.parsed.clauses.get("whole") != "whole"
+    if has_dims and not any(name.startswith("...") for name in options.sizes):
         yield "... stands for no dim in the sample"
     named = [parameter.name for parameter in rule.operands]
     for parameter, value in sample.values():

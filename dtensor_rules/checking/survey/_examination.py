@@ -1,0 +1,227 @@
+"""Takes one recorded kernel to its report: the doctor's findings, a rule, and the evidence."""
+
+import importlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from dtensor_rules._compat import operators, strategies
+from dtensor_rules._compat.tracing import tree_leaves
+from dtensor_rules._errors import RuleViolation
+from dtensor_rules.checking.oracle._sample import Sample
+from dtensor_rules.checking.survey._calls import RecordedCall, RecordedKernel, text_of
+from dtensor_rules.checking.survey._cases import (
+    Call,
+    Search,
+    first_line,
+    is_tagged_random,
+    verified,
+    whole_rule,
+)
+from dtensor_rules.checking.survey._experiments import FAILURES, Experiments
+from dtensor_rules.checking.survey._report import RuleChoice, SurveyedKernel
+from dtensor_rules.doctor._diagnose import diagnose
+from dtensor_rules.doctor._repair import is_repaired
+from dtensor_rules.sharding.internals import rules
+
+# By an op's namespace or a class's package, the module of dtensor_rules.contrib that is for it.
+_SHIPPED = {
+    "aten": "aten",
+    "torchvision": "torchvision",
+    "torch_scatter": "torch_scatter",
+    "bitsandbytes": "bitsandbytes",
+    "liger_kernel": "liger",
+    "fla": "fla",
+}
+
+
+def _informative_first(call: RecordedCall) -> tuple[int, int]:
+    tensors = call.sample.tensors
+    return -sum(size > 1 for t in tensors for size in t.shape), -min(t.numel() > 0 for t in tensors)
+
+
+@dataclass
+class Examination:
+    """`dropped` counts the calls of which no sample was kept."""
+
+    kernel: RecordedKernel
+    recorded: Sequence[RecordedCall]
+    dropped: int
+    saw_backward: bool
+
+    def __post_init__(self) -> None:
+        self._op, self._subject = self.kernel.op, self.kernel.subject
+        self._is_aten = self._op is not None and self._op.namespace == "aten"
+        self._is_catch_all = self._op is not None and operators.runs_before_subclasses(self._op)
+
+    @property
+    def on_shards(self) -> bool:
+        """Whether its own autograd will run on the shards."""
+        return self._op is None or self._is_catch_all or is_repaired(self._op)
+
+    @property
+    def on_cpu(self) -> bool:
+        return all(t.device.type == "cpu" for call in self.recorded for t in call.sample.tensors)
+
+    def blank(self) -> SurveyedKernel:
+        backward = all(call.in_backward for call in self.recorded)
+        kind = "aten op" if self._is_aten else "backward op" if backward else "op"
+        calls: Counter[str] = Counter()
+        for call in self.recorded:
+            calls[text_of(call.sample)] += call.count
+        return SurveyedKernel(self.kernel.name, kind if self._op else "Function", dict(calls))
+
+    def unchecked(self, why: str) -> SurveyedKernel:
+        rule = RuleChoice(whole_rule(self.recorded, is_tagged_random(self._first, self._op)))
+        return replace(
+            self.blank(), status="unchecked", rule=rule, basis=[why], repairs=self._is_catch_all
+        )
+
+    @property
+    def _first(self) -> Sample:
+        return self.recorded[0].sample
+
+    def at_a_glance(self) -> SurveyedKernel | None:
+        """The report, if that takes no experiment."""
+        report, op = self.blank(), self._op
+        if op is not None and op.namespace == "dtensor_rules":
+            return self._with_own_rule(report, ["It is one of the library's own."])
+        if op is not None and op not in rules() and strategies.has_strategy(op):
+            return replace(report, status="known", basis=["DTensor has a strategy for it."])
+        if self._subject in rules():
+            return None
+        leaves = [
+            (call.sample, tree_leaves((call.sample.args, call.sample.kwargs)))
+            for call in self.recorded
+        ]
+        if op is None and any(callable(leaf) for _, found in leaves for leaf in found):
+            why = "It is passed a function or a module, so the kernels inside are surveyed instead."
+            return replace(report, status="open", basis=[why])
+        if any(len(it.tensors) < sum(map(torch.is_tensor, found)) for it, found in leaves):
+            why = (
+                "It takes tensors in a dict or a nested list. Pass them as arguments or flat lists."
+            )
+            return replace(report, status="none", basis=[why])
+        return None
+
+    def _with_own_rule(self, report: SurveyedKernel, basis: list[str]) -> SurveyedKernel:
+        rule = rules().get(self._subject)
+        text = f"the rule function {getattr(rule, '__name__', '')}" if callable(rule) else str(rule)
+        return replace(report, status="known", rule=RuleChoice(text), basis=basis)
+
+    def _calls(self, experiments: Experiments) -> tuple[list[Call], list[str]]:
+        """The calls that can be repeated, and why the others cannot."""
+        calls, problems = [], []
+        for recorded in sorted(self.recorded, key=_informative_first):
+            try:
+                with recorded.settings.applied():
+                    calls.append(Call(recorded, experiments.behaviour(recorded.sample)))
+            except FAILURES as error:
+                problems.append(f"A call could not be repeated: {first_line(error)}")
+        return calls, list(dict.fromkeys(problems))
+
+    def _check_own_rule(self) -> SurveyedKernel:
+        experiments = Experiments(self._subject, self.on_shards)
+        calls, basis = self._calls(experiments)
+        forms: set[object] = set()
+        for call in calls:
+            try:
+                with call.recorded.settings.applied():
+                    if call.recorded.flags not in forms:
+                        basis += verified(experiments.verify(call.small), call.small)[:1]
+                    experiments.confirm(call.largest)
+                forms.add(call.recorded.flags)
+            except FAILURES as error:
+                if isinstance(error, RuleViolation) and error.details:
+                    return replace(self._with_own_rule(self.blank(), [str(error)]), status="wrong")
+                basis.append(f"It could not be checked: {first_line(error)}")
+        return self._with_own_rule(self.blank(), list(dict.fromkeys(basis)))
+
+    def dtensor_runs_it(self) -> bool:
+        if not (self._op and self._is_aten and strategies.may_derive_strategy(self._op)):
+            return False
+        experiments = Experiments(self._subject, False)
+        forms = {call.flags: call for call in sorted(self.recorded, key=_informative_first)[::-1]}
+        calls, problems = replace(self, recorded=list(forms.values()))._calls(experiments)
+        whole = whole_rule(self.recorded, False)
+        return not problems and all(experiments.dtensor_runs(it.small, whole) for it in calls)
+
+    def shipped(self) -> SurveyedKernel | None:
+        """It registers rules, so only a fork may ask."""
+        package = self._op.namespace if self._op else self._subject.__module__.partition(".")[0]
+        if package not in _SHIPPED or self._subject in rules():
+            return None
+        module = f"dtensor_rules.contrib.{_SHIPPED[package]}"
+        try:
+            importlib.import_module(module)
+        except ImportError:  # it is for another version of the library
+            return None
+        if self._subject not in rules():
+            return None
+        untried = ["It was not tried on these calls, which are not on the CPU."]
+        report = (
+            self._check_own_rule() if self.on_cpu else self._with_own_rule(self.blank(), untried)
+        )
+        return (
+            replace(report, status="shipped", module=module) if report.status == "known" else None
+        )
+
+    def has_rule(self) -> bool:
+        return self._subject in rules()
+
+    def run(self, has_rule: bool) -> SurveyedKernel:
+        if has_rule:
+            return self._check_own_rule()
+        calls, problems = self._calls(Experiments(self._subject, self.on_shards))
+        sample = calls[0].small if calls else self._first
+        found = [] if self._is_aten else diagnose(self._subject, sample.args, sample.kwargs)
+        codes = {finding.code for finding in found}
+        # An op that its backward calls is surveyed on its own, if a backward pass has run.
+        unmet = [] if self.saw_backward else [it for it in found if "backward calls" in it.message]
+        findings = [
+            it
+            for it in found
+            if it in unmet or (it.code != "missing-rule" and it.severity != "info")
+        ]
+        report = replace(self.blank(), findings=findings)
+        if "autograd-no-redispatch" in codes:
+            why = "It takes a DTensor's data pointer before any rule can act. Mend that first."
+            return replace(report, status="none", basis=[why])
+        needs_rule = self.on_shards and codes & {"catch-all", "suspected-catch-all", "missing-rule"}
+        if self._op is not None and calls and not (self.kernel.reached or needs_rule):
+            why = "It only calls other ops, which are surveyed instead."
+            return replace(report, status="open", findings=[], basis=[why])
+        if not calls:
+            return replace(self.unchecked(problems[0]), findings=findings)
+        return self._with_new_rule(report, calls, problems)
+
+    def _with_new_rule(
+        self, report: SurveyedKernel, calls: list[Call], problems: list[str]
+    ) -> SurveyedKernel:
+        writes = frozenset().union(*(call.behaviour.writes for call in calls))
+        mutates = frozenset() if self._is_aten else writes - self.kernel.signature.mutated
+        experiments = Experiments(self._subject, self.on_shards, mutates)
+        search = Search(experiments, calls, is_tagged_random(self._first, self._op))
+        rule = search.choice(self.recorded)
+        repairs = self._op is not None and (self._is_catch_all or bool(mutates))
+        report = replace(report, rule=rule, mutates=sorted(mutates), repairs=repairs)
+        basis = [text for case in search.cases for text in case.basis]
+        if served := sum(len(case.calls) for case in search.cases):
+            report.status = "split"
+            each = "the call as it was made" if served == 1 else f"{served} calls as they were made"
+            basis.append(f"Also checked on {each}.")
+            basis += ["Other calls keep everything whole."] * rule.keeps_others_whole
+        else:
+            report.status = "whole"
+            try:
+                with calls[0].recorded.settings.applied():
+                    experiments.verify(calls[0].small, rule.default)
+                basis.append("Every rank computes all of it, on gathered tensors.")
+            except FAILURES as error:
+                report.status, search.notes = "unchecked", [first_line(error)]
+        if self.dropped:
+            basis.append(f"{self.dropped} more calls had other sizes or ints, and were not tried.")
+        report.basis = list(dict.fromkeys([*basis, *search.notes, *problems]))
+        return report

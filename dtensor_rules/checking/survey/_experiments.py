@@ -1,0 +1,285 @@
+"""The questions that a survey asks about one kernel. A child process answers each."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from dtensor_rules import _C
+from dtensor_rules._compat.simulation import ThreadMode
+from dtensor_rules._errors import RuleError, RuleViolation, ShardingError
+from dtensor_rules.checking.child._children import NoChild, SampleFails
+from dtensor_rules.checking.child._experiments import guessed, has_autograd
+from dtensor_rules.checking.infer._infer import Inference, search
+from dtensor_rules.checking.oracle._randomness import draws_numbers
+from dtensor_rules.checking.oracle._reference import Reference
+from dtensor_rules.checking.oracle._sample import Sample
+from dtensor_rules.checking.oracle._values import Values
+from dtensor_rules.checking.oracle._variants import first_reference, follow
+from dtensor_rules.checking.simulator import _gradients
+from dtensor_rules.checking.simulator._experiment import Failure, TrialShards, judge, run_trial
+from dtensor_rules.checking.simulator._harness import Harness, simulating
+from dtensor_rules.checking.simulator._request import Request
+from dtensor_rules.checking.simulator._target import Target, target_of
+from dtensor_rules.checking.simulator._trials import LINEAR, Options, Trial
+from dtensor_rules.checking.simulator._violation import violation
+from dtensor_rules.checking.survey import _arguments, _resizing
+from dtensor_rules.checking.survey._calls import Subject
+from dtensor_rules.checking.survey._resizing import Resize
+from dtensor_rules.checking.verify._coverage import Coverage
+from dtensor_rules.checking.verify._draws import QUANTILES, ConstantDraws
+from dtensor_rules.checking.verify._verify import verify
+from dtensor_rules.sharding.internals import REPLICATED, wrap
+
+_T = TypeVar("_T")
+# What an experiment raises if the kernel, or the rule, does not stand up to it.
+FAILURES = (RuleError, RuleViolation, ShardingError, NoChild)
+_UNLIMITED = 1 << 62  # a survey limits its samples itself
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What a kernel does on one call, and the other sizes at which it takes that call."""
+
+    writes: frozenset[str]
+    draws: bool
+    resizes: list[Resize]
+
+
+@dataclass(frozen=True)
+class Dependence:
+    """The arguments for whose other values a rule is wrong."""
+
+    values: frozenset[str]
+    absence: frozenset[str]  # if they are None
+    draws: bool  # some other value makes the kernel draw random numbers
+
+
+def _telling_trials(options: Options) -> list[Trial]:
+    """For each choice, its smallest mesh and one that cuts any blocks that there may be."""
+    trials = []
+    for along in filter(None, map(options.along, options.choices)):
+        trials += dict.fromkeys([along[0], next((it for it in along if not it.even), along[-1])])
+    return trials or [options.replicated()]
+
+
+def _splits_if_right(harness: Harness) -> int | None:
+    try:
+        options = harness.options()
+        if harness.first_failure(_telling_trials(options)):
+            return None
+        on_shards = harness.target.op is None or options.rule.is_positional
+        as_run = replace(harness, target=harness.target.as_function())
+        own = _gradients.harness_for(as_run, ()) if on_shards and has_autograd() else None
+        if own is not None and own.first_failure(_telling_trials(own.options())):
+            return None
+    except (RuleError, ShardingError):
+        return None
+    return sum(not it.startswith(LINEAR) and bool(options.along(it)) for it in options.choices)
+
+
+def _references(given: Reference) -> list[Reference]:
+    fresh = follow(given, Values(given.sample).fresh(1), "fresh values")
+    return [given] if fresh is None else [given, fresh]
+
+
+def _reference(given: Reference, sample: Sample) -> Reference | None:
+    """None if the kernel refuses the sample."""
+    try:
+        return first_reference(given.call, sample, given.rtol, given.state)
+    except SampleFails:
+        return None
+
+
+@dataclass(frozen=True)
+class Experiments:
+    """`on_shards` says that the rule acts above autograd, as for a class or a repaired op."""
+
+    subject: Subject
+    on_shards: bool
+    mutates: frozenset[str] = frozenset()  # beyond those of a schema
+
+    def _target(self, as_function: bool = False) -> Target:
+        target = replace(target_of(self.subject), rule=None, collective=None)
+        if self.on_shards or self.mutates or as_function:
+            mutates = self.mutates | target.signature.mutated
+            return replace(target, op=None, mutates=mutates or None)
+        return target
+
+    def _request(self, sample: Sample) -> Request:
+        return Request(self.subject, sample.args, sample.kwargs, (), None, _UNLIMITED)
+
+    def _ask(
+        self,
+        sample: Sample,
+        question: Callable[[Harness], _T],
+        rule: str | None = None,
+        as_function: bool = False,
+    ) -> _T:
+        """The harness has only the sample itself. A rule's random draws are constants there."""
+        request = self._request(sample)
+        mode = _constant_draws(sample) if rule and rule.endswith("; random") else None
+
+        def check() -> _T:
+            target = self._target(as_function)
+            target = target if rule is None else target.with_rule(rule)
+            with (
+                simulating(sample.device, mode) as simulator,
+                request.first_reference(target, request.sample(target)) as given,
+            ):
+                return question(Harness(target, [given], simulator))
+
+        return request.in_child(self._target(), check)
+
+    def behaviour(self, sample: Sample) -> Behaviour:
+        def question(harness: Harness) -> Behaviour:
+            given = harness.given
+
+            def accepts(other: Sample) -> bool:
+                return guessed(lambda: _reference(given, other) is not None, False)
+
+            resizes = _resizing.resizes(given.sample, accepts)
+            small = _reference(given, resizes[-1].applied(given.sample)) or given
+            written = {i for reference in (given, *_references(small)) for i in reference.mutated}
+            writes = frozenset(given.sample.names[i] for i in written)
+            return Behaviour(writes, draws_numbers(small), resizes)
+
+        return self._ask(sample, question)
+
+    def infer(self, sample: Sample, draws: bool) -> Inference:
+        target = functools.partial(self._target, draws)
+        return search(self._request(sample), target, _constant_draws(sample) if draws else None)
+
+    def verify(self, sample: Sample, rule: str | None = None) -> Coverage:
+        """Without a rule, the kernel's own. An op's backward ops are surveyed on their own."""
+        subject: Any = self.subject
+        target = target_of(subject) if rule is None else self._target().with_rule(rule)
+        is_positional = target.model.source.for_call(sample.args, sample.kwargs).is_positional
+        if rule is not None and target.op is None:
+            subject, rule = wrap(subject, rule, mutates=target.mutates), None
+        gradients = None if self.on_shards or is_positional else False
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the coverage repeats them
+            return verify(
+                subject,
+                sample.args,
+                sample.kwargs,
+                rule=rule,
+                gradients=gradients,
+                max_elements=_UNLIMITED,
+            )
+
+    def splits(self, sample: Sample, rule: str) -> int | None:
+        """A quick check. How many factors the rule splits in this call, or None if it is wrong."""
+
+        def question(harness: Harness) -> int | None:
+            small = _resizing.elements(sample) <= 16 * _resizing.SMALL
+            references = _references(harness.given)
+            return _splits_if_right(harness.with_references(references[0 if small else -1 :]))
+
+        try:
+            return self._ask(sample, question, rule)
+        except FAILURES:
+            return None
+
+    def confirm(self, sample: Sample) -> None:
+        """The quick check of the kernel's own rule. Raises RuleViolation."""
+
+        def question(harness: Harness) -> None:
+            own = target_of(self.subject)
+            target = own.as_function() if own.op and self.on_shards else own
+            ruled = replace(harness, target=target, references=_references(harness.given))
+            try:
+                options = ruled.options()
+            except ShardingError as error:
+                raise RuleViolation(str(error), problem=str(error)) from None
+            failure = not options.rule.has("random") and ruled.first_failure(
+                _telling_trials(options)
+            )
+            if failure:
+                raise violation(ruled, failure)
+
+        self._ask(sample, question)
+
+    def dependence(self, sample: Sample, rule: str) -> Dependence:
+        def question(harness: Harness) -> Dependence:
+            checked = harness.options().rule
+            named = {it.parameter.name for it in checked.integers if it.element is None}
+            # A flag may change just the backward pass.
+            blind = harness.target.op is None and not has_autograd()
+            found: dict[bool, set[str]] = {False: set(), True: set()}
+            draws = False
+
+            def attempt(other: Sample) -> tuple[bool, bool]:
+                if (given := _reference(harness.given, other)) is None:
+                    return True, False
+                changed = harness.with_references(_references(given))
+                return not blind and _splits_if_right(changed) is not None, draws_numbers(given)
+
+            for parameter, absent, other in _arguments.variants(harness.sample, named):
+                if parameter.name not in found[absent]:
+                    holds, drew = guessed(lambda: attempt(other), (True, False))  # noqa: B023
+                    found[absent] |= set() if holds else {parameter.name}
+                    draws = draws or drew
+            return Dependence(frozenset(found[False]), frozenset(found[True]), draws)
+
+        return self._ask(sample, question, rule)
+
+    def ignores_padding(self, sample: Sample, rule: str) -> bool:
+        """Whether the rule is wrong once some targets are set to a usual padding."""
+
+        def question(harness: Harness) -> bool:
+            def breaks(other: Sample) -> bool:
+                def run() -> bool:
+                    given = _reference(harness.given, other)
+                    return (
+                        given is not None
+                        and _splits_if_right(harness.with_references([given])) is None
+                    )
+
+                return guessed(run, False)
+
+            if not harness.may_hold_padding(harness.options().rule.combines):
+                return False
+            return any(map(breaks, _arguments.with_padding(harness.sample)))
+
+        return self._ask(sample, question, rule)
+
+    def dtensor_runs(self, sample: Sample, whole_rule: str) -> bool:
+        """Whether DTensor, which derives some strategies from decompositions, gets the op right."""
+
+        def question(harness: Harness) -> bool:
+            given, target = harness.given, harness.target
+
+            def is_right(trial: Trial) -> bool:
+                shards = TrialShards(target, trial, given)
+                outcomes = run_trial(
+                    harness.simulator,
+                    target,
+                    trial,
+                    given,
+                    lambda _, mesh: shards.perform(target.call, mesh, mesh.get_rank()),
+                )
+                return not (isinstance(outcomes, Failure) or judge(trial, given, outcomes, True))
+
+            return all(map(is_right, _usual_placements(given.sample)))
+
+        with contextlib.suppress(*FAILURES):
+            return self._ask(sample, question, whole_rule, as_function=True)
+        return False
+
+
+def _constant_draws(sample: Sample) -> Callable[[], ThreadMode]:
+    return functools.partial(ConstantDraws, QUANTILES[0], sample.device)
+
+
+def _usual_placements(sample: Sample) -> Iterator[Trial]:
+    """All replicated, and split along each dim of the first tensor, with those that are like it."""
+    tensors = sample.tensors
+    yield Trial((2,), ("",), (REPLICATED,) * len(tensors))
+    for dim, size in enumerate(tensors[0].shape):
+        split = _C.Layout([_C.Cut(dim, 0, 1)], [])
+        layouts = (split if t.shape[dim : dim + 1] == (size,) else REPLICATED for t in tensors)
+        yield from [Trial((2,), ("",), tuple(layouts))] if size > 1 else []
