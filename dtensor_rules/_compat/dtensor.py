@@ -55,6 +55,15 @@ def make_dtensor(local: torch.Tensor, spec: Spec) -> DTensor:
     return DTensor.__new__(DTensor, local, spec, requires_grad=False)
 
 
+def become(tensor: DTensor, view: DTensor) -> None:
+    """Gives a DTensor the shard, the placements, the sizes and the strides of a view of it."""
+    tensor._local_tensor, tensor._spec = view._local_tensor, view._spec
+    # The wrapper has no data, so only the meta kernel may restride it.
+    with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        torch.ops.aten.as_strided_(tensor, view.shape, view.stride())
+
+
 def bare_spec(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Spec:
     return Spec(mesh, placements)
 

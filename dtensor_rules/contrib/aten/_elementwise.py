@@ -1,0 +1,52 @@
+"""Ops in which each element of the result depends on one element of each tensor."""
+
+from typing import Any
+
+import torch
+
+from dtensor_rules._compat import operators
+from dtensor_rules._compat.operators import OpOverload
+from dtensor_rules.contrib.aten._dims import Facts
+from dtensor_rules.contrib.aten._offer import give, lacking, offer
+from dtensor_rules.sharding import ShardContext
+
+
+def _elementwise(names: str, clauses: str = "") -> None:
+    for op in lacking(names):
+        schema = operators.schema_of(op)
+        tensors = [it.name for it in schema.arguments if str(it.type) == "Tensor"]
+        operands = ", ".join(f"{name}[...]" for name in tensors)
+        results = ", ".join("[...]" for _ in schema.returns)
+        give(op, f"{operands} -> {results}{clauses.format(first=tensors[0])}")
+
+
+_elementwise(
+    "hardshrink_backward softshrink_backward hardsigmoid_backward hardswish_backward "
+    "hardtanh_backward _prelu_kernel_backward",
+    "; linear {first}",
+)
+_elementwise("complex polar _conj_physical floor_divide_.Tensor")
+_elementwise("_standard_gamma_grad _dirichlet_grad")
+_elementwise(
+    "normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor poisson binomial _standard_gamma "
+    "rrelu_with_noise_",
+    "; random",
+)
+offer("_sample_dirichlet", "self[... _] -> [... _]; random")
+
+
+def _log_sigmoid_backward(self: Facts, buffer: Facts) -> str:
+    """Only the CPU's kernel fills the buffer."""
+    filled = ", buffer[...]" if buffer.shape == self.shape else ""
+    return f"grad_output[...], self[...]{filled} -> [...]; linear grad_output"
+
+
+offer("log_sigmoid_backward", _log_sigmoid_backward)
+
+
+def _allclose(op: OpOverload, shard: ShardContext, self: torch.Tensor, *rest: Any) -> bool:
+    close = torch.tensor(op(self, *rest), dtype=torch.uint8, device=self.device)
+    return bool(shard.all_reduce(close, "...", "min"))
+
+
+offer("allclose", "self[...], other[...] -> same[]; collective ...", _allclose)
