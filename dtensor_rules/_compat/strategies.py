@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._subclasses import fake_tensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._op_schema import (
     OpSchema,
@@ -21,6 +23,18 @@ from dtensor_rules._compat.operators import OpOverload, has_dtensor_entry
 Option = tuple[Sequence[Spec], Sequence[Spec | None]]
 
 _TABLES = ("op_strategy_funcs", "op_single_dim_strategy_funcs", "op_to_rules")
+_published: set[OpOverload] = set()
+
+
+def has_own_strategy(op: OpOverload) -> bool:
+    """Whether DTensor's own dispatch runs the op, by anything but a rule's published strategy."""
+    dispatcher: Any = DTensor._op_dispatcher
+    in_tables = any(op in getattr(dispatcher.sharding_propagator, table, ()) for table in _TABLES)
+    return (
+        (in_tables and op not in _published)
+        or op in dispatcher._custom_op_handlers
+        or op is torch.ops.aten._local_scalar_dense.default  # the propagator's one special case
+    )
 
 
 def has_strategy(op: OpOverload) -> bool:
@@ -28,13 +42,22 @@ def has_strategy(op: OpOverload) -> bool:
 
     DTensor may run other ops too, where it can derive a strategy from their decomposition.
     """
+    return has_own_strategy(op) or has_dtensor_entry(op)
+
+
+def refusal(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    """Why the op's strategy fails on these DTensors, or nothing. No kernel runs."""
     dispatcher: Any = DTensor._op_dispatcher
-    return (
-        any(op in getattr(dispatcher.sharding_propagator, table, ()) for table in _TABLES)
-        or op in dispatcher._custom_op_handlers
-        or op is torch.ops.aten._local_scalar_dense.default  # the propagator's one special case
-        or has_dtensor_entry(op)
-    )
+    if op in dispatcher._custom_op_handlers or has_dtensor_entry(op):
+        return ""
+    try:
+        # A fake kernel's error is logged with its traceback.
+        with mock.patch.object(fake_tensor.log, "disabled", True):
+            schema = dispatcher.unwrap_to_op_info(op, tuple(args), kwargs).schema
+            dispatcher.sharding_propagator.propagate_op_sharding_non_cached(schema)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".partition("\n")[0]
+    return ""
 
 
 def may_derive_strategy(op: OpOverload) -> bool:
@@ -76,6 +99,7 @@ def set_strategy(
     """`options(args, kwargs)` gets the arguments with a Spec in place of each DTensor."""
     propagator: Any = DTensor._op_dispatcher.sharding_propagator
     replaced = op in propagator.op_strategy_funcs
+    _published.add(op)
     info = RuntimeSchemaInfo(first_static, static_keywords, needs_pytree=True)
     propagator.register_op_strategy(op, lambda schema: _convert(schema, options), info)
     if replaced:

@@ -102,6 +102,7 @@ def repair(
 
     `fake` takes the op's arguments and returns empty tensors like its results; `torch.compile`
     and export need it. `mutates` names, or numbers, the arguments that the kernel writes to.
+    An op without a catch-all takes `mutates` alone, which then only adds them to its schema.
     Repairing again replaces the earlier repair, and the handle undoes it.
     """
     overload = resolve_op(op)

@@ -267,10 +267,10 @@ class RuleSource:
             symbols.update(_SYMBOL.findall(str(size)))
             return size
 
-        text = self._ask(args, kwargs, note)
+        text = self.ask(args, kwargs, note)
         # An open size prints as a name, which would pass for a factor.
         if symbols and symbols.intersection(_SYMBOL.findall(str(text))):
-            text = self._ask(args, kwargs, int)
+            text = self.ask(args, kwargs, int)
         if not isinstance(text, str | Rule):
             raise RuleError(
                 f"{self._signature.name}: the rule function returned {text!r}. "
@@ -278,9 +278,13 @@ class RuleSource:
             )
         return self._check(text)
 
-    def _ask(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], convert: Callable[[torch.SymInt], Any]
+    def ask(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        convert: Callable[[torch.SymInt], Any] = lambda size: size,
     ) -> object:
+        """What the function returns for a call."""
         assert callable(self.given)
         values = {
             wanted.name: _facts(self._signature.value(parameter, args, kwargs), convert)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from dtensor_rules import _C
-from dtensor_rules._compat import operators, spmd
+from dtensor_rules._compat import operators, spmd, strategies
 from dtensor_rules._compat.tracing import hidden_from_dynamo
 from dtensor_rules._errors import RuleError
 from dtensor_rules._schema import is_op, own_op_or, resolve_op
 from dtensor_rules.sharding import _compile_cache, _module, _strategy, _typed
 from dtensor_rules.sharding._callee import Callee, Collective
+from dtensor_rules.sharding._checked_rule import RuleSource
 from dtensor_rules.sharding._explanation import Explanation
 from dtensor_rules.sharding._function_class import FunctionClass, class_of, route
 from dtensor_rules.sharding._op import OpCallee, OpOnShards
@@ -25,6 +26,11 @@ from dtensor_rules.sharding._wrapped import Wrapped
 
 class _Registered(OpCallee):
     """C++ asks `needs_shards` ahead of autograd, about calls that need gradients."""
+
+    exemption: RuleSource | None = None  # holds the function `unless`
+
+    def is_exempt(self, args: Args, kwargs: Kwargs) -> bool:
+        return self.exemption is not None and bool(self.exemption.ask(args, kwargs))
 
     @hidden_from_dynamo
     def needs_shards(self, args: Args, kwargs: Kwargs) -> bool:
@@ -58,6 +64,7 @@ def register(
     collective: Collective | None = None,
     mutates: str | Iterable[str] | None = None,
     fake: Callable[..., Any] | None = None,
+    unless: Callable[..., object] | None = None,
 ) -> None:
     """Gives an op or an ``autograd.Function`` class a sharding rule, in place of any that it had.
 
@@ -71,10 +78,17 @@ def register(
             the rule's ``collective`` clause is split. ``shard`` is a ``ShardContext``.
         mutates: For a class only, as in ``wrap``.
         fake: For a class only, as in ``wrap``.
+        unless: For an op that DTensor has a strategy for. It takes arguments as a rule function
+            does, and the calls for which it is true stay with that strategy.
 
     Raises:
         RuleError: The rule is malformed or does not fit the op, or the op has a catch-all kernel.
     """
+    if unless is not None and not (is_op(op) and strategies.has_own_strategy(resolve_op(op))):
+        raise RuleError(
+            f"{op}: unless= leaves calls to DTensor's own strategy, and there is none. "
+            "Pass a rule function that has a rule for every call."
+        )
     if (cls := class_of(op)) is not None:
         register_class(cls, Wrapped(cls, rule, collective, mutates, fake))
         return
@@ -95,12 +109,36 @@ def register(
         )
     callee = _Registered(overload, rule, collective)
     entry = callee.calls.entry(callee, callee.kernel, overload)
-    operators.set_dtensor_entry(overload, entry)
     may_need_shards = callable(rule) or callee.needs_shards((), {})
+    if unless is None:
+        operators.set_dtensor_entry(overload, entry)
+        _strategy.publish(callee)
+    else:
+        _exempt(callee, entry, unless)
     _C.hook_op(callee.name, callee if may_need_shards else None)
-    _strategy.publish(callee)
     _callees[callee.name] = callee
     _compile_cache.note_rule(callee.name, callee.source.given)
+
+
+def _exempt(callee: _Registered, entry: Callable[..., Any], unless: Callable[..., Any]) -> None:
+    if not callable(unless):
+        raise RuleError(f"{callee.name}: unless= is {unless!r}. Pass a function of the arguments.")
+    callee.exemption = RuleSource(unless, callee.signature, has_collective=False)
+
+    @hidden_from_dynamo
+    def run_or_decline(cls: type, op: Any, types: Any, args: Args, kwargs: Kwargs | None) -> Any:
+        # Torch goes on to DTensor's own dispatch if an entry declines.
+        exempt = callee.is_exempt(args, kwargs or {})
+        return NotImplemented if exempt else entry(cls, op, types, args, kwargs)
+
+    operators.set_dtensor_entry(callee.op, run_or_decline)
+    _compile_cache.note_rule(f"the calls that {callee.name} declines", unless)
+
+
+def has_rule_for(op: Any, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call of the op runs under a rule."""
+    callee = _callees.get(op.name())
+    return callee is not None and not callee.is_exempt(args, kwargs)
 
 
 def register_class(cls: FunctionClass, wrapped: Wrapped) -> None:

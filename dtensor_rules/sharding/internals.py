@@ -30,6 +30,7 @@ from dtensor_rules.sharding._operands import (
 from dtensor_rules.sharding._planned import PlannedCall
 from dtensor_rules.sharding._registry import (
     callee_of,
+    has_rule_for,
     register,
     register_class,
     rules,
@@ -67,6 +68,7 @@ __all__ = [
     "callee_of_wrapped",
     "class_of",
     "find",
+    "has_rule_for",
     "in_place_of",
     "kernel_and_signature",
     "layout_of",

@@ -52,6 +52,25 @@ def variants(sample: Sample, named: Collection[str]) -> Iterator[tuple[Parameter
             yield parameter, True, sample.with_value(parameter, None)
 
 
+def with_longer_dims(
+    sample: Sample, whole: Collection[tuple[str, int]]
+) -> Iterator[tuple[list[tuple[str, int]], Sample]]:
+    """Calls in which dims of size 1 that the rule keeps `whole` are longer, and those dims.
+
+    Grouped heads look like that where there is one group. Dims count from the end.
+    """
+    named = list(zip(sample.names, sample.tensors, strict=True))
+    single = [
+        (name, dim) for name, t in named for own, dim in whole if own == name and t.shape[dim] == 1
+    ]
+    together = ([it for it in single if it[1] == dim] for dim in {dim for _, dim in single})
+    for dims in dict.fromkeys(map(tuple, (*together, *([it] for it in single)))):
+        dim = dims[0][1]
+        for length in sorted({2, *(t.shape[dim] for _, t in named if t.ndim >= -dim)} - {0, 1}):
+            tensors = [torch.cat([t] * length, dim) if (n, dim) in dims else t for n, t in named]
+            yield list(dims), sample.with_tensors(tensors)
+
+
 def with_padding(sample: Sample) -> Iterator[Sample]:
     """A loss may leave a target out of its mean that no argument names, and the call lacks."""
     for padding in _USUAL_PADDING:

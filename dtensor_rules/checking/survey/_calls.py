@@ -24,12 +24,12 @@ _MAX_COPIED = 1 << 20  # elements. Larger floats are shared: any values of their
 _MAX_SHOWN = 40
 
 
-def _flag(value: Any) -> Hashable:
+def flags_of(value: Any) -> Hashable:
     """What of an argument may select another computation, short of sizes and numbers."""
     if isinstance(value, torch.Tensor):
         return value.ndim, value.dtype, value.device
     if isinstance(value, list | tuple):
-        return tuple(map(_flag, value))
+        return tuple(map(flags_of, value))
     if isinstance(value, bool | str | enum.Enum | torch.dtype):
         return value
     return type(value), isinstance(value, float) and value == 0
@@ -85,6 +85,9 @@ class RecordedKernel:
     caller: str  # the module whose code made the first call
     # Whether __torch_dispatch__ has seen the op, as DTensor would.
     reached: bool = False
+    # Of an op that has a strategy: why that fails, and calls for which it works.
+    refusal: str = ""
+    accepted: list[Sample] = field(default_factory=list)
     _forms: dict[tuple[Owners, Hashable], dict[Hashable, RecordedCall]] = field(
         default_factory=dict
     )
@@ -116,7 +119,7 @@ class RecordedKernel:
     ) -> RecordedCall | None:
         given = Sample(self.signature, args, kwargs)
         values = [value for _, value in given.values()]
-        flags = _flag(values)
+        flags = flags_of(values)
         broadcasts = tuple(size < 2 for tensor in given.tensors for size in tensor.shape)
         key, sizes = (owners, (flags, broadcasts)), _sizes(values)
         calls = self._forms.get(key, {})

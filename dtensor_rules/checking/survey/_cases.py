@@ -116,6 +116,18 @@ def _without_means(draft: Draft) -> Draft:
     return draft.with_clause(*(f"whole {name}" for name in sorted(averaged - whole)))
 
 
+def _whole_dims(draft: Draft, sample: Sample) -> list[tuple[str, int]]:
+    """The dims for which the rule says `_`, counted from the end."""
+    found = []
+    for name, tensor in zip(sample.names, sample.tensors, strict=True):
+        dims = draft.operands.get(name, ())
+        if dims.count(ELLIPSIS) < 2 and sample.names.count(name) == 1:
+            split = dims.index(ELLIPSIS) if ELLIPSIS in dims else 0
+            places = (i - (tensor.ndim if i < split else len(dims)) for i in range(len(dims)))
+            found += [(name, at) for at, dim in zip(places, dims, strict=True) if dim == WHOLE]
+    return found
+
+
 class Search:
     def __init__(self, experiments: Experiments, calls: Sequence[Call], random: bool) -> None:
         """With `random`, every rule must say so."""
@@ -216,10 +228,14 @@ class Search:
     def _guards(self, case: Case) -> Iterator[Test]:
         """The tests that a call must pass to be like those that the rule has been tried on."""
         samples = [call.sample for call in case.calls]
-        depends = self._experiments.dependence(case.found_on, case.rule)
-        self.draws = self.draws or depends.draws
         draft = Draft.of(Rule(case.rule))
-        for parameter, value in samples[0].values():
+        whole = _whole_dims(draft, case.found_on)
+        depends = self._experiments.dependence(case.found_on, case.rule, whole)
+        self.draws = self.draws or depends.draws
+        # The width of a halo may be that of a filter, which is an operand without the factor.
+        halos = set(re.findall(r"halo (\w+)\([^)]*[1-9]", case.rule))
+        filters = {name for name, dims in draft.operands.items() if halos - factors_in(dims)}
+        for parameter, _ in samples[0].values():
             name = parameter.name
             values = [Signature.value(parameter, it.args, it.kwargs) for it in samples]
             absent = [it is None for it in values]
@@ -228,12 +244,9 @@ class Search:
                 yield Test(parameter, "value")
             elif all(absent) or (name in depends.absence and not any(absent)):
                 yield Test(parameter, "absence")
-            # The width of a halo may be that of a filter.
-            for factor in re.findall(r"halo (\w+)\([^)]*[1-9]", case.rule):
-                dims = draft.operands.get(name, ())
-                if isinstance(value, torch.Tensor) and factor not in factors_in(dims):
-                    places = (i - len(dims) for i, dim in enumerate(dims) if dim == WHOLE)
-                    yield from (Test(parameter, "size", place) for place in places)
+            for dim in (dim for own, dim in whole if own == name):
+                if name in filters or (name, dim) in depends.sizes:
+                    yield Test(parameter, "size", dim)
 
     def choice(self, calls: Sequence[RecordedCall]) -> RuleChoice:
         branches = []

@@ -3,7 +3,7 @@
 import enum
 import keyword
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,16 +107,20 @@ def _separating(branch: Branch, others: Sequence[Sample]) -> list[Test]:
     chosen = list(branch.guards)
     candidates = list(_all_tests([*branch.samples, *others]))
     while pairs := [(a, b) for a, b in pairs if all(it.on(a) == it.on(b) for it in chosen)]:
-        test = next((it for it in candidates if any(it.on(a) != it.on(b) for a, b in pairs)), None)
-        if test is None:
+        counts = {it: sum(it.on(a) != it.on(b) for a, b in pairs) for it in candidates}
+        # Sizes hold for the fewest other calls.
+        test = max(candidates, key=lambda it: (counts[it] > 0, it.aspect != "size", counts[it]))
+        if not counts[test]:
             break
         chosen.append(test)
     return chosen
 
 
-def _condition(
-    samples: Sequence[Sample], tests: Sequence[Test], may_be_none: Callable[[Parameter], bool]
-) -> str:
+def _condition(samples: Sequence[Sample], tests: Sequence[Test], seen: Sequence[Sample]) -> str:
+    def may_be_none(parameter: Parameter) -> bool:
+        values = (Signature.value(parameter, it.args, it.kwargs) for it in seen)
+        return parameter.default is None or any(value is None for value in values)
+
     def terms(sample: Sample) -> tuple[str, ...]:
         found = []
         for test in tests:
@@ -140,22 +144,29 @@ def _condition(
     return " and ".join([*shared, f"({either})"]) if shared else either
 
 
+def _parameters(tests: Iterable[Test]) -> tuple[str, ...]:
+    places = {_spelled(test.parameter): test.parameter.position for test in tests}
+    return tuple(sorted(places, key=lambda name: (places[name] is None, places[name] or 0)))
+
+
 def choice_among(branches: Sequence[Branch], rest: Sequence[Sample], whole: str) -> RuleChoice:
     """The calls in `rest`, and any that no branch is known to hold for, get the rule `whole`."""
     samples = [*(sample for branch in branches for sample in branch.samples), *rest]
-
-    def may_be_none(parameter: Parameter) -> bool:
-        values = (Signature.value(parameter, it.args, it.kwargs) for it in samples)
-        return parameter.default is None or any(value is None for value in values)
-
-    written, asked = [], {}
+    written, asked = [], []
     for branch in branches:
         tests = _separating(branch, [it for it in samples if it not in branch.samples])
         if not tests:
             return RuleChoice(branch.rule)
-        written.append((_condition(branch.samples, tests, may_be_none), branch.rule))
-        asked.update({_spelled(test.parameter): test.parameter.position for test in tests})
-    order = sorted(asked, key=lambda name: (asked[name] is None, asked[name] or 0))
-    if len(written) == 2 and {it for it, _ in written} == {order[0], f"not {order[0]}"}:
+        written.append((_condition(branch.samples, tests, samples), branch.rule))
+        asked += tests
+    names = _parameters(asked)
+    if len(written) == 2 and {it for it, _ in written} == {names[0], f"not {names[0]}"}:
         whole = written.pop()[1]  # a flag has no third value
-    return RuleChoice(whole, tuple(order), tuple(written))
+    return RuleChoice(whole, names, tuple(written))
+
+
+def exemption(accepted: Sequence[Sample], refused: Sequence[Sample]) -> str | None:
+    """A lambda that is true for the `accepted` calls, and false for the `refused` ones."""
+    tests = _separating(Branch("", accepted, ()), refused)
+    condition = _condition(accepted, tests, [*accepted, *refused])
+    return f"lambda {', '.join(_parameters(tests))}: {condition}" if tests else None

@@ -1,5 +1,6 @@
 """Takes one recorded kernel to its report: the doctor's findings, a rule, and the evidence."""
 
+import contextlib
 import importlib
 from collections import Counter
 from collections.abc import Sequence
@@ -20,21 +21,16 @@ from dtensor_rules.checking.survey._cases import (
     verified,
     whole_rule,
 )
+from dtensor_rules.checking.survey._conditions import exemption
 from dtensor_rules.checking.survey._experiments import FAILURES, Experiments
 from dtensor_rules.checking.survey._report import RuleChoice, SurveyedKernel
 from dtensor_rules.doctor._diagnose import diagnose
+from dtensor_rules.doctor._finding import Finding
 from dtensor_rules.doctor._repair import is_repaired
-from dtensor_rules.sharding.internals import rules
+from dtensor_rules.sharding.internals import callee_of, rules
 
-# By an op's namespace or a class's package, the module of dtensor_rules.contrib that is for it.
-_SHIPPED = {
-    "aten": "aten",
-    "torchvision": "torchvision",
-    "torch_scatter": "torch_scatter",
-    "bitsandbytes": "bitsandbytes",
-    "liger_kernel": "liger",
-    "fla": "fla",
-}
+_SHIPPED_CALLS_TRIED = 3  # those rules have tests of their own
+_ADDRESSING_MEMORY = ("as_strided", "set_", "resize_")
 
 
 def _informative_first(call: RecordedCall) -> tuple[int, int]:
@@ -71,7 +67,14 @@ class Examination:
         calls: Counter[str] = Counter()
         for call in self.recorded:
             calls[text_of(call.sample)] += call.count
-        return SurveyedKernel(self.kernel.name, kind if self._op else "Function", dict(calls))
+        report = SurveyedKernel(self.kernel.name, kind if self._op else "Function", dict(calls))
+        if self.kernel.refusal:
+            message = f"DTensor cannot run these calls: {self.kernel.refusal}"
+            report.findings = [Finding(report.name, "strategy-fails", "warning", message, "")]
+            if self.kernel.accepted:
+                samples = [call.sample for call in self.recorded]
+                report.unless = exemption(self.kernel.accepted, samples)
+        return report
 
     def unchecked(self, why: str) -> SurveyedKernel:
         rule = RuleChoice(whole_rule(self.recorded, is_tagged_random(self._first, self._op)))
@@ -86,9 +89,12 @@ class Examination:
     def at_a_glance(self) -> SurveyedKernel | None:
         """The report, if that takes no experiment."""
         report, op = self.blank(), self._op
-        if op is not None and op.namespace == "dtensor_rules":
+        if op is not None and op.namespace == "dtensor_rules" and op in rules():
             return self._with_own_rule(report, ["It is one of the library's own."])
-        if op is not None and op not in rules() and strategies.has_strategy(op):
+        if self._is_aten and self.kernel.name.partition("::")[2].startswith(_ADDRESSING_MEMORY):
+            why = "It addresses a tensor's memory, where a shard has other elements than the whole."
+            return None if self.has_rule() else replace(report, status="none", basis=[why])
+        if op and op not in rules() and strategies.has_strategy(op) and not self.kernel.refusal:
             return replace(report, status="known", basis=["DTensor has a strategy for it."])
         if self._subject in rules():
             return None
@@ -107,9 +113,13 @@ class Examination:
         return None
 
     def _with_own_rule(self, report: SurveyedKernel, basis: list[str]) -> SurveyedKernel:
-        rule = rules().get(self._subject)
-        text = f"the rule function {getattr(rule, '__name__', '')}" if callable(rule) else str(rule)
-        return replace(report, status="known", rule=RuleChoice(text), basis=basis)
+        """Of a rule function, the report shows what it gives for the calls."""
+        source, texts = callee_of(self._subject).source, []
+        for call in self.recorded:
+            with contextlib.suppress(Exception):  # checking it reports that
+                texts.append(str(source.for_call(call.sample.args, call.sample.kwargs).rule))
+        rule = RuleChoice("\n".join(dict.fromkeys(texts)))
+        return replace(report, status="known", rule=rule, basis=basis)
 
     def _calls(self, experiments: Experiments) -> tuple[list[Call], list[str]]:
         """The calls that can be repeated, and why the others cannot."""
@@ -142,31 +152,26 @@ class Examination:
     def dtensor_runs_it(self) -> bool:
         if not (self._op and self._is_aten and strategies.may_derive_strategy(self._op)):
             return False
+        if self.kernel.refusal:
+            return False
         experiments = Experiments(self._subject, False)
         forms = {call.flags: call for call in sorted(self.recorded, key=_informative_first)[::-1]}
         calls, problems = replace(self, recorded=list(forms.values()))._calls(experiments)
         whole = whole_rule(self.recorded, False)
         return not problems and all(experiments.dtensor_runs(it.small, whole) for it in calls)
 
-    def shipped(self) -> SurveyedKernel | None:
-        """It registers rules, so only a fork may ask."""
-        package = self._op.namespace if self._op else self._subject.__module__.partition(".")[0]
-        if package not in _SHIPPED or self._subject in rules():
-            return None
-        module = f"dtensor_rules.contrib.{_SHIPPED[package]}"
-        try:
-            importlib.import_module(module)
-        except ImportError:  # it is for another version of the library
-            return None
-        if self._subject not in rules():
-            return None
-        untried = ["It was not tried on these calls, which are not on the CPU."]
-        report = (
-            self._check_own_rule() if self.on_cpu else self._with_own_rule(self.blank(), untried)
-        )
-        return (
-            replace(report, status="shipped", module=module) if report.status == "known" else None
-        )
+    def with_shipped_rule(self, module: str) -> SurveyedKernel | None:
+        """None if that rule is wrong for a call. It is registered, so only a fork may ask."""
+        importlib.import_module(module)
+        forms = {call.flags: call for call in self.recorded[::-1]}
+        some = replace(self, recorded=list(forms.values())[:_SHIPPED_CALLS_TRIED])
+        basis = ["It was not tried on these calls, which are not on the CPU."]
+        if self.on_cpu:
+            if (tried := some._check_own_rule()).status == "wrong":
+                return None
+            basis = tried.basis
+        report = self._with_own_rule(self.blank(), basis)
+        return replace(report, status="shipped", module=module, unless=None)
 
     def has_rule(self) -> bool:
         return self._subject in rules()
@@ -185,7 +190,8 @@ class Examination:
             for it in found
             if it in unmet or (it.code != "missing-rule" and it.severity != "info")
         ]
-        report = replace(self.blank(), findings=findings)
+        report = self.blank()
+        report.findings += findings
         if "autograd-no-redispatch" in codes:
             why = "It takes a DTensor's data pointer before any rule can act. Mend that first."
             return replace(report, status="none", basis=[why])
@@ -194,7 +200,7 @@ class Examination:
             why = "It only calls other ops, which are surveyed instead."
             return replace(report, status="open", findings=[], basis=[why])
         if not calls:
-            return replace(self.unchecked(problems[0]), findings=findings)
+            return replace(self.unchecked(problems[0]), findings=report.findings)
         return self._with_new_rule(report, calls, problems)
 
     def _with_new_rule(

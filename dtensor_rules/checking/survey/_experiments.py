@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -52,8 +52,9 @@ class Behaviour:
 class Dependence:
     """The arguments for whose other values a rule is wrong."""
 
-    values: frozenset[str]
-    absence: frozenset[str]  # if they are None
+    values: set[str]
+    absence: set[str]  # if they are None
+    sizes: set[tuple[str, int]]  # if this dim, counted from the end, is longer than 1
     draws: bool  # some other value makes the kernel draw random numbers
 
 
@@ -203,27 +204,42 @@ class Experiments:
 
         self._ask(sample, question)
 
-    def dependence(self, sample: Sample, rule: str) -> Dependence:
+    def dependence(
+        self, sample: Sample, rule: str, whole: Collection[tuple[str, int]]
+    ) -> Dependence:
+        """`whole` has the dims for which the rule says `_`."""
+
         def question(harness: Harness) -> Dependence:
             checked = harness.options().rule
             named = {it.parameter.name for it in checked.integers if it.element is None}
             # A flag may change just the backward pass.
             blind = harness.target.op is None and not has_autograd()
             found: dict[bool, set[str]] = {False: set(), True: set()}
-            draws = False
+            draws: set[bool] = set()
 
-            def attempt(other: Sample) -> tuple[bool, bool]:
-                if (given := _reference(harness.given, other)) is None:
-                    return True, False
-                changed = harness.with_references(_references(given))
-                return not blind and _splits_if_right(changed) is not None, draws_numbers(given)
+            def holds(other: Sample) -> bool:
+                """A call that the kernel refuses, or crashes on, needs no rule."""
+
+                def run() -> tuple[bool, bool]:
+                    if (given := _reference(harness.given, other)) is None:
+                        return True, False
+                    changed = harness.with_references(_references(given))
+                    return _splits_if_right(changed) is not None, draws_numbers(given)
+
+                is_right, drew = guessed(run, (True, False))
+                draws.add(drew)
+                return is_right
 
             for parameter, absent, other in _arguments.variants(harness.sample, named):
-                if parameter.name not in found[absent]:
-                    holds, drew = guessed(lambda: attempt(other), (True, False))  # noqa: B023
-                    found[absent] |= set() if holds else {parameter.name}
-                    draws = draws or drew
-            return Dependence(frozenset(found[False]), frozenset(found[True]), draws)
+                if parameter.name not in found[absent] and (
+                    not holds(other) or (blind and not absent)
+                ):
+                    found[absent].add(parameter.name)
+            sizes: set[tuple[str, int]] = set()
+            for dims, other in _arguments.with_longer_dims(harness.sample, whole):
+                if sizes.isdisjoint(dims) and not holds(other):
+                    sizes.update(dims)
+            return Dependence(found[False], found[True], sizes, any(draws))
 
         return self._ask(sample, question, rule)
 
@@ -264,7 +280,8 @@ class Experiments:
                 )
                 return not (isinstance(outcomes, Failure) or judge(trial, given, outcomes, True))
 
-            return all(map(is_right, _usual_placements(given.sample)))
+            # Deriving a strategy takes time exponential in the number of tensors.
+            return guessed(lambda: all(map(is_right, _usual_placements(given.sample))), False)
 
         with contextlib.suppress(*FAILURES):
             return self._ask(sample, question, whole_rule, as_function=True)

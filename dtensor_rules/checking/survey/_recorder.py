@@ -16,8 +16,17 @@ from dtensor_rules._compat.tracing import tree_leaves
 from dtensor_rules._errors import RuleError, ShardingError
 from dtensor_rules._schema import resolve_op
 from dtensor_rules.checking.survey._calls import Owners, RecordedCall, RecordedKernel, Subject
+from dtensor_rules.checking.survey._strategies import StrategyProbe
 from dtensor_rules.doctor._repair import is_repaired
-from dtensor_rules.sharding.internals import Args, Kwargs, ModuleKernel, Wrapped, callee_of, rules
+from dtensor_rules.sharding.internals import (
+    Args,
+    Kwargs,
+    ModuleKernel,
+    Wrapped,
+    callee_of,
+    has_rule_for,
+    rules,
+)
 
 # Their ops and classes are machinery, which DTensors pass through or never reach.
 _TORCH_NAMESPACES = (
@@ -83,8 +92,10 @@ class _Mode(dispatcher.TorchDispatchMode):
             # Under inference_mode a composite gets this far, and DTensor decomposes it too.
             with self:
                 return dispatcher.call_kernel(op, dispatcher.CATCH_ALL, *args, **kwargs)
-        if lacks_strategy or op.namespace != "aten" or op.name() in rules():
+        if lacks_strategy or op.namespace != "aten" or has_rule_for(op, args, kwargs):
             self._recorder.note_dispatched(op, args, kwargs)
+        else:
+            self._recorder.note_if_refused(op, args, kwargs)
         with self._recorder.hiding():
             return op(*args, **kwargs)
 
@@ -93,7 +104,7 @@ class Recorder:
     def __init__(self) -> None:
         self.kernels: dict[Subject, RecordedKernel] = {}
         self.saw_backward = False
-        self._thread = _Thread()
+        self._thread, self._probe = _Thread(), StrategyProbe()
         # By number, the autograd nodes made inside a kernel, whose rule covers their backward.
         self._nodes: dict[int, Owners | None] = {}
 
@@ -155,6 +166,16 @@ class Recorder:
             return
         self._kernel(op).reach()
         self._note(op, args, kwargs)
+
+    def note_if_refused(self, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
+        if self._owners() is None or not _has_plain_tensors(args, kwargs):
+            return
+        with self.hiding():
+            refusal = self._probe.refusal(op, args, kwargs)
+        if refusal:
+            kernel = self._kernel(op)
+            kernel.refusal, kernel.accepted = refusal, self._probe.accepted.setdefault(op, [])
+            self.note_dispatched(op, args, kwargs)
 
     def _begin_custom_op(self, name: str, args: Args, kwargs: Kwargs) -> Callable[[], Any] | None:
         if self._thread.hidden or name.partition("::")[0] in _TORCH_NAMESPACES:

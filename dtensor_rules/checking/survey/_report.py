@@ -21,6 +21,7 @@ _HEADLINES: dict[Status, str] = {
 }
 _WRITTEN: tuple[Status, ...] = ("split", "whole", "unchecked", "shipped")
 _TROUBLED: tuple[Status, ...] = ("unchecked", "wrong", "none")
+LINE_WIDTH = 100
 _CALLS_SHOWN = 4
 _LABEL_WIDTH = 10
 _TEXT_WIDTH = 88
@@ -44,8 +45,8 @@ class RuleChoice:
         """The lines of a rule function."""
         lines = [f"def {name}({', '.join(self.parameters)}):"]
         for condition, rule in self.branches:
-            lines += [f"    if {condition}:", f"        return {quoted(rule)}"]
-        return [*lines, f"    return {quoted(self.default)}"]
+            lines += [f"    if {condition}:", *_returning(rule, " " * 8)]
+        return [*lines, *_returning(self.default, " " * 4)]
 
     def __str__(self) -> str:
         return "\n".join(self.function("rule")) if self.branches else self.default
@@ -55,6 +56,22 @@ def quoted(text: str) -> str:
     """As a Python literal, in double quotes where that needs no escapes."""
     literal = repr(text)
     return f'"{literal[1:-1]}"' if literal[0] == "'" and '"' not in text else literal
+
+
+def literals(rule: str, width: int) -> list[str]:
+    """A long rule as adjacent literals, cut behind an operand, a result or a clause."""
+    lines = [""]
+    for piece in re.split(r"(?<=\], )|(?<=; )|(?=-> )", rule):
+        lines += [""] * (len(lines[-1] + piece) > width - 2 and bool(lines[-1]))
+        lines[-1] += piece
+    return list(map(quoted, lines))
+
+
+def _returning(rule: str, indent: str) -> list[str]:
+    if len(line := f"{indent}return {quoted(rule)}") <= LINE_WIDTH:
+        return [line]
+    parts = (f"{indent}    {it}" for it in literals(rule, LINE_WIDTH - len(indent) - 4))
+    return [f"{indent}return (", *parts, f"{indent})"]
 
 
 @dataclass
@@ -87,6 +104,7 @@ class SurveyedKernel:
     mutates: list[str] = field(default_factory=list)
     repairs: bool = False
     module: str = ""
+    unless: str | None = None  # the source of a function, for `register`
 
     @property
     def is_new(self) -> bool:
@@ -125,6 +143,7 @@ class SurveyedKernel:
             "calls": self.call_lines(),
             "doctor": [line for finding in self.findings for line in self._lines_of(finding)],
             "rule": [] if self.rule is None else str(self.rule).splitlines(),
+            "unless": [self.unless] if self.unless else [],
             "import": [self.module] * bool(self.module),
             "rests on" if self.rule else "because": [
                 line for text in self.basis for line in wrapped(text, _TEXT_WIDTH)

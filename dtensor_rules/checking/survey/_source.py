@@ -8,7 +8,13 @@ from pathlib import Path
 
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.checking.survey._origins import Origin
-from dtensor_rules.checking.survey._report import SurveyedKernel, quoted, wrapped
+from dtensor_rules.checking.survey._report import (
+    LINE_WIDTH,
+    SurveyedKernel,
+    literals,
+    quoted,
+    wrapped,
+)
 
 _TITLE = "Sharding rules found by dtensor_rules.survey"
 _HEADER = f'''"""{_TITLE}. Importing this file registers them.
@@ -16,14 +22,15 @@ _HEADER = f'''"""{_TITLE}. Importing this file registers them.
 Experiments are evidence and not proof, so read what each rule rests on.
 """
 '''
-_WIDTH = 100
 _OURS = "import dtensor_rules as dr"
 
 
 def _call(function: str, *arguments: str) -> list[str]:
     line = f"{function}({', '.join(arguments)})"
     return (
-        [line] if len(line) <= _WIDTH else [f"{function}(", *(f"    {a}," for a in arguments), ")"]
+        [line]
+        if len(line) <= LINE_WIDTH
+        else [f"{function}(", *(f"    {a}," for a in arguments), ")"]
     )
 
 
@@ -31,7 +38,9 @@ def _comments(kernel: SurveyedKernel) -> list[str]:
     texts = [f"{kernel.headline}.", *(f"Called {line}." for line in kernel.call_lines())]
     if kernel.findings:
         texts.append(f"The doctor has found: {', '.join(it.code for it in kernel.findings)}.")
-    return [f"# {line}" for text in (*texts, *kernel.basis) for line in wrapped(text, _WIDTH - 2)]
+    return [
+        f"# {line}" for text in (*texts, *kernel.basis) for line in wrapped(text, LINE_WIDTH - 2)
+    ]
 
 
 class _Writer:
@@ -71,17 +80,23 @@ class _Writer:
             lines.append(f"# Importing {kernel.module} registers it.")
             return
         assert rule is not None
-        subject, given = self._subject(kernel, origin), quoted(rule.default)
+        subject = self._subject(kernel, origin)
+        given = "\n    ".join(literals(rule.default, LINE_WIDTH - 5))
         mutates = [f"mutates=[{', '.join(map(quoted, kernel.mutates))}]"] * bool(kernel.mutates)
         if rule.branches:
             short = origin.qualified_name.rpartition(".")[2] or kernel.name.partition("::")[2]
             given = self._fresh(f"{re.sub('(?<=[a-z0-9])(?=[A-Z])', '_', short).lower()}_rule")
             lines += [*rule.function(given), "", ""]
-            if any("torch." in condition for condition, _ in rule.branches):
-                self.imports["import torch"] = ""
+        if any(
+            "torch." in text for text in (kernel.unless or "", *(it for it, _ in rule.branches))
+        ):
+            self.imports["import torch"] = ""
         if kernel.repairs:
             lines += _call("dr.repair", subject, *mutates)
-        lines += _call("dr.register", subject, given, *(mutates if origin.qualified_name else ()))
+        options = (
+            mutates if origin.qualified_name else [f"unless={kernel.unless}"] * bool(kernel.unless)
+        )
+        lines += _call("dr.register", subject, given, *options)
 
     def import_lines(self, present: str = "") -> list[str]:
         def place(line: str) -> tuple[bool, bool, str]:

@@ -28,6 +28,7 @@ from dtensor_rules.checking.simulator._request import prepare_meshes
 from dtensor_rules.checking.survey._examination import Examination
 from dtensor_rules.checking.survey._report import SurveyedKernel
 from dtensor_rules.checking.survey._resizing import elements
+from dtensor_rules.checking.survey._shipped import shipped_modules
 from dtensor_rules.doctor._isolation import TIME_LIMIT, fork, reap
 
 _MAX_WORKERS = 16
@@ -61,7 +62,7 @@ def _runs_here(examination: Examination) -> bool:
     return True
 
 
-def _work(examination: Examination, connection: Connection) -> None:
+def _work(examination: Examination, shipped: str | None, connection: Connection) -> None:
     def send(word: _Word, value: object = None) -> None:
         try:
             connection.send((word, value))
@@ -73,9 +74,9 @@ def _work(examination: Examination, connection: Connection) -> None:
     on_experiment.set(lambda: send(_Word.ALIVE))
     has_rule, modules = examination.has_rule(), set(sys.modules)
     try:
-        if examination.on_cpu and not has_rule and examination.dtensor_runs_it():
-            report = None
-        elif (report := examination.shipped()) is None:
+        report = examination.with_shipped_rule(shipped) if shipped else None
+        derived = not (shipped or has_rule) and examination.on_cpu and examination.dtensor_runs_it()
+        if report is None and not derived:
             send(_Word.TRYING)
             if not _runs_here(examination):
                 send(_Word.UNFIT)
@@ -115,13 +116,14 @@ def examine_all(
     workers: dict[Any, _Worker] = {}
     dispatcher.import_what_probes_need()
     prepare_meshes(torch.device("cpu"))
+    shipped = shipped_modules(examination.kernel for examination in examinations)
 
     def start(examination: Examination) -> None:
         import_for_forks()
         flush_output()
         ours, theirs = Pipe(duplex=False)
         with theirs:
-            pid = fork(lambda: _work(examination, theirs))
+            pid = fork(lambda: _work(examination, shipped.get(examination.kernel.name), theirs))
         workers[ours] = _Worker(examination, pid, time.monotonic() + _SILENCE_LIMIT)
 
     def end(connection: Any) -> str:
