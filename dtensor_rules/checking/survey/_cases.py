@@ -140,8 +140,9 @@ class Search:
         for call in calls:
             with call.recorded.settings.applied():
                 self._place(call)
-        with calls[0].recorded.settings.applied():
-            self._merge()
+        for call in calls[:1]:
+            with call.recorded.settings.applied():
+                self._merge()
 
     def _place(self, call: Call) -> None:
         def has_like(calls: Sequence[Call] | dict[Call, int]) -> bool:
@@ -244,6 +245,9 @@ class Search:
                 yield Test(parameter, "value")
             elif all(absent) or (name in depends.absence and not any(absent)):
                 yield Test(parameter, "absence")
+            if name in samples[0].names and isinstance(values[0], list | tuple):
+                # The place of a tensor in its list may have a meaning, as among indices.
+                yield from [] if "zip" in draft.clauses else [Test(parameter, "ndim")]
             for dim in (dim for own, dim in whole if own == name):
                 if name in filters or (name, dim) in depends.sizes:
                     yield Test(parameter, "size", dim)

@@ -209,7 +209,9 @@ class Examination:
         writes = frozenset().union(*(call.behaviour.writes for call in calls))
         mutates = frozenset() if self._is_aten else writes - self.kernel.signature.mutated
         experiments = Experiments(self._subject, self.on_shards, mutates)
-        search = Search(experiments, calls, is_tagged_random(self._first, self._op))
+        # The rule for an op that has a strategy also gets forms that nothing has been tried on.
+        searched = [] if self.kernel.refusal else calls
+        search = Search(experiments, searched, is_tagged_random(self._first, self._op))
         rule = search.choice(self.recorded)
         repairs = self._op is not None and (self._is_catch_all or bool(mutates))
         report = replace(report, rule=rule, mutates=sorted(mutates), repairs=repairs)

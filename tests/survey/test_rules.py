@@ -1,0 +1,133 @@
+"""A survey's rule must hold for the calls that it has seen, and be safe for those it has not."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import dtensor_rules as dr
+from tests.survey.support import function_of, op_of, rule_for, surveyed
+
+WHOLE = "x[...] -> [...]; whole"
+
+
+def only_kernel(run):
+    (kernel,) = surveyed(run).kernels
+    return kernel
+
+
+def test_calls_that_need_different_rules_get_a_function():
+    op = op_of(lambda x: x.softmax(0 if x.ndim == 2 else 2))
+    flat, deep = torch.randn(6, 4), torch.randn(3, 4, 5)
+    kernel = only_kernel(lambda: (op(flat), op(deep), op(flat)))
+    assert list(kernel.calls.values()) == [2, 1]
+    assert rule_for(kernel, x=flat) == "x[_ m] -> [_ m]"
+    assert rule_for(kernel, x=deep).endswith("_]")
+    assert rule_for(kernel, x=torch.randn(3)) == WHOLE
+
+
+def _unseen(x, mask, kind, flag, groups, p, step):
+    y = x.softmax(0) if flag or kind != "plain" or groups > 1 or mask is not None else x * step
+    return F.dropout(y, p)
+
+
+def test_arguments_that_would_break_the_rule_keep_everything_whole():
+    op = op_of(
+        _unseen, "Tensor x, Tensor? mask, str kind, bool flag, int groups, float p, int step"
+    )
+    seen = {"mask": None, "kind": "plain", "flag": False, "groups": 1, "p": 0.0, "step": 3}
+    kernel = only_kernel(lambda: op(torch.randn(6, 4), **seen))
+    assert rule_for(kernel, **seen | {"step": 1000}) == "x[...] -> [...]; linear x"
+    for change in {"mask": torch.ones(6)}, {"kind": "x"}, {"flag": True}, {"groups": 2}, {"p": 0.1}:
+        assert rule_for(kernel, **seen | change) == f"{WHOLE}; random"
+
+
+def test_a_flag_of_the_backward_pass_alone_counts():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, normalize):
+            ctx.normalize = normalize
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad / (grad.norm() if ctx.normalize else 1), None
+
+    kernel = only_kernel(lambda: Scaled.apply(torch.randn(6, 4), False))
+    assert rule_for(kernel, normalize=False) != WHOLE == rule_for(kernel, normalize=True)
+
+
+def test_one_key_head_says_nothing_of_several():
+    def grouped(x, keys):
+        assert len(keys) <= 2
+        return x * keys.repeat_interleave(len(x) // len(keys), 0).sum(1, True)
+
+    op = op_of(grouped, "Tensor x, Tensor keys")
+    x = torch.randn(6, 5)
+    kernel = only_kernel(lambda: op(x, torch.randn(1, 7)))
+    for heads in (1, 2):
+        keys = torch.randn(heads, 7)
+        dr.verify(op, (x, keys), rule=rule_for(kernel, x=x, keys=keys), gradients=False)
+    assert kernel.status == "split"
+
+
+def test_a_halo_holds_for_its_own_filter_alone():
+    op = op_of(
+        lambda x, w: F.conv1d(F.pad(x, (len(w) - 1, 0))[None], w[None, None])[0],
+        "Tensor x, Tensor w",
+    )
+    x = torch.randn(12)
+    kernel = only_kernel(lambda: op(x, torch.randn(3)))
+    assert "halo s(2, 0)" in rule_for(kernel, x=x, w=torch.randn(3))
+    assert rule_for(kernel, x=x, w=torch.randn(5)) == WHOLE
+
+
+def test_a_mean_that_may_leave_padding_out_is_not_split():
+    op = op_of(lambda x, targets: F.cross_entropy(x, targets), "Tensor x, Tensor targets")
+    kernel = only_kernel(lambda: op(torch.randn(12, 5), torch.randint(5, (12,))))
+    assert kernel.status == "whole" and "padding" in str(kernel)
+
+
+def test_a_large_call_is_shrunk_with_its_indices_and_sizes():
+    def lookup(x, ids, width):
+        assert x.shape[1] == width
+        return x[ids].tanh()
+
+    op = op_of(lookup, "Tensor x, Tensor ids, int width")
+    x, ids = torch.randn(5000, 96), torch.randint(5000, (8, 200))
+    kernel = only_kernel(lambda: op(x, ids, 96))
+    rule = rule_for(kernel, x=x, ids=ids, width=4096)
+    assert rule == "x[_ m], ids[...] -> [... m]; width = size(m)"
+    assert "5000x96" not in kernel.basis[0]
+
+
+def test_a_rule_that_holds_only_when_shrunk_is_not_taken():
+    far = function_of(lambda x: x + F.pad(x, (0, 0, 300, 0))[: len(x)])
+    x = torch.randn(512, 64)
+    kernel = only_kernel(lambda: far.apply(x))
+    assert kernel.status == "split"
+    dr.verify(far, (x[:, :4],), rule=rule_for(kernel, x=x))
+
+
+def test_a_batch_of_one_gives_a_rule_that_splits_the_batch():
+    op = op_of(lambda x: x.softmax(-1))
+    assert rule_for(only_kernel(lambda: op(torch.randn(1, 5)))) == "x[... _] -> [... _]"
+
+
+def test_autocast_is_on_for_the_experiments_if_it_was_for_the_call():
+    square = function_of(lambda x: x @ torch.ones(4, 4))
+    x = torch.randn(6, 4, dtype=torch.bfloat16)
+    kernel = only_kernel(torch.autocast("cpu")(lambda: square.apply(x)))
+    assert kernel.status == "split"
+
+
+@pytest.mark.parametrize(
+    "rule", ["x[m] -> [m]; whole", "x[...] -> sum[]; whole", "x[...] -> [...]; whole; linear x"]
+)
+def test_whole_alone_admits_no_dims(rule):
+    with pytest.raises(dr.RuleError, match="whole without a factor"):
+        dr.Rule(rule)
+
+
+def test_unless_needs_a_strategy_to_leave_calls_to():
+    with pytest.raises(dr.RuleError, match="there is none"):
+        dr.register(op_of(torch.sin), WHOLE, unless=lambda: True)
