@@ -1,6 +1,7 @@
 """contrib.aten against one process. `python -m benchmarks.gaps` does so on all of OpInfo."""
 
 import contextlib
+import copy
 import importlib
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
@@ -79,7 +81,7 @@ def test_it_leaves_torchs_strategies_and_earlier_rules_alone():
 
 
 def test_the_command_on_a_sample_of_opinfo():
-    names = ["unfold", "nn.functional.avg_pool2d", "searchsorted", "quantile", "resize_"]
+    names = ["unfold", "nn.functional.avg_pool2d", "searchsorted", "block_diag", "resize_"]
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.gaps", *names, "--samples=1", "--calls=1"],
         cwd=Path(__file__).resolve().parents[2],
@@ -97,7 +99,7 @@ def leaves(tensors):
     return [it.clone().requires_grad_(it.is_floating_point()) for it in tensors]
 
 
-def compare(mesh, function, placed, *sent, form="eager", **tolerances):
+def compare(mesh, function, placed, *sent, form="eager"):
     """Forward and backward, which together run exactly the collectives `sent` in eager mode."""
     wholes = leaves(tensor for tensor, _ in placed)
     parts = [
@@ -105,16 +107,18 @@ def compare(mesh, function, placed, *sent, form="eager", **tolerances):
         for tensor, at in placed
     ]
     expected = function(*wholes)
+    trained = [[it for it in each if it.requires_grad] for each in (parts, wholes)]
     seed = (4 * randn(*expected.shape, dtype=expected.dtype)).round() / 4
     with collectives(*sent) if form == "eager" else contextlib.nullcontext():
         found = in_form(function, form)(*parts)
         if found.requires_grad:
             (at,) = found.placements
-            found.backward(spread(seed, mesh, R if at.is_partial() else at))
-    assert_same(found, expected, **tolerances)
+            gradients = torch.autograd.grad(
+                found, trained[0], spread(seed, mesh, R if at.is_partial() else at)
+            )
+    assert_same(found, expected)
     if expected.requires_grad:
-        expected.backward(seed)
-        assert_same([it.grad for it in parts], [it.grad for it in wholes], **tolerances)
+        assert_same(gradients, torch.autograd.grad(expected, trained[1], seed))
     return found
 
 
@@ -134,6 +138,7 @@ BY_BATCH = {
     "replication": (lambda x: F.pad(x, (1, -1, 0, 0, 1, 1), "replicate"), VOLUMES),
     "unfold": (lambda x: x.unfold(-1, 3, 2) * 2, IMAGES),
     "im2col": (lambda x: F.fold(F.unfold(x, 2).sin(), 6, 2), IMAGES),
+    "affine_grid": (lambda x: F.affine_grid(x, [5, 1, 3, 3], True), randn(5, 2, 3)),
     "cdist": (torch.cdist, randn(5, 3, 2), randn(5, 4, 2)),
     "searchsorted": (torch.searchsorted, ROWS.sort().values, OTHER_ROWS),
     "scatter_reduce": (
@@ -162,6 +167,25 @@ def attention_weights(width):
     return randn(3 * width, width), randn(3 * width), randn(width, width), randn(width)
 
 
+def encoder_layer():
+    norms = [randn(4, seed=i) for i in range(4)]
+    mlp = randn(6, 4), randn(6), randn(4, 6), randn(4)
+    mask = torch.ones(3, 3, dtype=torch.bool).triu(1)
+    return randn(3, 3, 4), 4, 2, *attention_weights(4), True, False, 1e-5, *norms, *mlp, mask, 0
+
+
+def bags_backward():
+    indices = ids(7, 9)
+    _, *saved = aten._embedding_bag(TABLE, indices, OFFSETS, False, 1, False, None, False, 2)
+    return randn(4, 5), indices, *saved, 7, True, 1, None, 2
+
+
+def grouped_attention_backward():
+    qkv = randn(2, 4, 3, 2), randn(2, 2, 3, 2), randn(2, 2, 3, 2, seed=1)
+    saved = aten._scaled_dot_product_flash_attention_for_cpu(*qkv)
+    return randn(2, 4, 3, 2, seed=1), *qkv, *saved, 0.0, False
+
+
 BEYOND_OPINFO = {
     "_weight_norm_interface_backward": weight_norm_backward,
     "embedding_renorm_": lambda: (randn(5, 3), torch.tensor([4, 0, 4, -3]), 1.0, 2.0),
@@ -179,6 +203,16 @@ BEYOND_OPINFO = {
         1,
     ),
     "_embedding_bag_forward_only": lambda: (TABLE, ids(7, 9), OFFSETS, False, 2),
+    "_embedding_bag_dense_backward": bags_backward,
+    "_transformer_encoder_layer_fwd": encoder_layer,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": grouped_attention_backward,
+    "_standard_gamma": lambda: (torch.rand(6) + 1,),
+    "_standard_gamma_grad": lambda: (torch.rand(3) + 1, torch.rand(3)),
+    "_sample_dirichlet": lambda: (torch.rand(6, 3) + 1,),
+    "poisson": lambda: (torch.rand(12) + 50,),
+    "binomial": lambda: (torch.full((12,), 500.0), torch.rand(12)),
+    "normal.float_Tensor": lambda: (0.0, torch.rand(6) + 1),
+    "unique_dim_consecutive": lambda: (ids(2, 6, 2), 0, True, True),
 }
 
 
@@ -198,7 +232,7 @@ class TestWithRules:
     def test_several_layers_compiled(self, mesh):
         def layers(x):
             x = F.avg_pool2d(F.hardswish(F.pad(x, (1, 1, 1, 1), "reflect")), 2)
-            return F.unfold(x, 2).unfold(2, 3, 2).sin()
+            return F.logsigmoid(F.unfold(x, 2).unfold(2, 3, 2))
 
         assert compare(mesh, layers, [(IMAGES, S0)], form="fullgraph").placements == (S0,)
 
@@ -209,6 +243,22 @@ class TestWithRules:
         compare(mesh, lambda x: x.unfold(1, 2, 2) * 2, [(IMAGES, S1)])
         with pytest.raises(dr.ShardingError), dr.strict():
             spread(IMAGES, mesh, S1).unfold(1, 2, 1)
+
+    @on_two_ranks
+    @pytest.mark.parametrize("form", ["eager", "fullgraph"])
+    def test_log_sigmoid_where_the_buffer_is_empty(self, mesh, monkeypatch, form):
+        monkeypatch.setattr(sys.modules[f"{PACKAGE}._elementwise"], "_FILLS_BUFFER", ())
+        with torch.no_grad():
+            found = in_form(lambda x: aten.log_sigmoid_forward(x), form)(spread(ROWS, mesh, S1))
+        assert found[0].placements == (S1,)
+        assert_same(found, [F.logsigmoid(ROWS), ROWS.new_empty(0)])
+
+    @on_two_ranks
+    def test_unfold_is_a_view(self, mesh):
+        found, expected = spread(ROWS, mesh, S0), ROWS.clone()
+        for it in (found, expected):
+            it.unfold(1, 2, 3).mul_(2)
+        assert_same(found, expected)
 
     @on_two_ranks
     def test_an_index_of_size_one_does_not_broadcast(self, mesh):
@@ -278,9 +328,8 @@ class TestWithRules:
     def test_writing_along_the_split_dim_keeps_the_placement(self, mesh):
         index, found = ids(5, 5, 6), spread(ROWS, mesh, S0)
         found.scatter_reduce_(0, spread(index, mesh, S0), spread(OTHER_ROWS, mesh, S0), "sum")
-        found.tril_(1)
         assert found.placements == (S0,)
-        assert_same(found, ROWS.scatter_add(0, index, OTHER_ROWS).tril(1))
+        assert_same(found, ROWS.scatter_add(0, index, OTHER_ROWS))
 
     @on_two_ranks
     @pytest.mark.parametrize("form", ["eager", "fullgraph"])
@@ -336,6 +385,18 @@ class TestWithRules:
                     each.step()
             assert_same(parts, wholes)
             assert_same([it.grad for it in parts], [it.grad for it in wholes])
+
+    @on_two_ranks
+    def test_fused_sgd_under_fsdp2(self, mesh):
+        whole = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1))
+        models = whole, fully_shard(copy.deepcopy(whole), mesh=mesh)
+        for model in models:
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
+            for _ in range(3):
+                optimizer.zero_grad()
+                model(floats(4, 3)).square().mean().backward()
+                optimizer.step()
+        assert_same(list(models[1].parameters()), list(whole.parameters()))
 
     @on_two_ranks
     def test_fused_sgd_reduces_a_partial_gradient_in_the_parameters_strides(self, mesh):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dtensor_rules.contrib.aten._dims import Facts, factors, linear, listed
-from dtensor_rules.contrib.aten._offer import offer
+from dtensor_rules.contrib.aten._offer import BEFORE_2_13, offer
 
 
 def _along(self: Facts, dim: int) -> str:
@@ -12,6 +12,8 @@ def _along(self: Facts, dim: int) -> str:
 
 
 offer("cumsum_ cumprod_", _along)
+if BEFORE_2_13:
+    offer("glu", _along)
 offer("unsafe_split.Tensor", lambda self, dim: _along(self, dim) + linear(self, "self"))
 offer(
     "tril_ triu_",

@@ -8,7 +8,8 @@ from dtensor_rules._compat import operators
 from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules.contrib.aten._dims import Facts
 from dtensor_rules.contrib.aten._offer import give, lacking, offer
-from dtensor_rules.sharding import ShardContext
+from dtensor_rules.sharding import ShardContext, wrap
+from dtensor_rules.sharding.internals import callee_of
 
 
 def _elementwise(names: str, clauses: str = "") -> None:
@@ -35,8 +36,30 @@ _elementwise(
 offer("_sample_dirichlet", "self[... _] -> [... _]; random")
 
 
+def _log_sigmoid(x: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.logsigmoid(x)
+
+
+_without_buffer = wrap(_log_sigmoid, "x[...] -> [...]", mutates=())
+_FILLS_BUFFER = ("cpu",)
+
+
+def _log_sigmoid_forward(
+    cls: type, op: OpOverload, types: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """On other devices the second result is empty, and a rule does not see the device."""
+    (x,) = args
+    if x.device.type in _FILLS_BUFFER:
+        return callee_of(op)(x)
+    return _without_buffer(x.detach()), x.new_empty(0)
+
+
+for _op in lacking("log_sigmoid_forward"):
+    give(_op, "self[...] -> [...], [...]")
+    operators.set_dtensor_entry(_op, _log_sigmoid_forward)
+
+
 def _log_sigmoid_backward(self: Facts, buffer: Facts) -> str:
-    """Only the CPU's kernel fills the buffer."""
     filled = ", buffer[...]" if buffer.shape == self.shape else ""
     return f"grad_output[...], self[...]{filled} -> [...]; linear grad_output"
 

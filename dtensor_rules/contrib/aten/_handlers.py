@@ -36,7 +36,7 @@ def _on_replicas(
             "Call it on the ranks of the mesh alone."
         )
     with torch.no_grad():
-        args, kwargs = tree_map_only(DTensor, DTensor.full_tensor, (args, kwargs))
+        args, kwargs = tree_map_only(DTensor, lambda it: it.detach().full_tensor(), (args, kwargs))
         replicated = [Replicate()] * mesh.ndim
         return tree_map_only(
             torch.Tensor, lambda it: DTensor.from_local(it, mesh, replicated), op(*args, **kwargs)

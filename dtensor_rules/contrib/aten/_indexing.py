@@ -3,10 +3,9 @@
 from collections.abc import Callable
 
 import torch
-from torch.torch_version import TorchVersion
 
 from dtensor_rules.contrib.aten._dims import Facts, factors, linear, listed, whole, wrapped
-from dtensor_rules.contrib.aten._offer import offer
+from dtensor_rules.contrib.aten._offer import BEFORE_2_13, offer
 
 _COMBINE = {"sum": "sum", "add": "sum", "amax": "max", "amin": "min"}
 
@@ -87,7 +86,7 @@ def _index_by(reduce: str) -> Callable[..., str]:
 
 offer("index_add_", _index_by("sum"))
 offer("index_copy_", _index_by("copy"))
-if TorchVersion(torch.__version__) < "2.13":  # from then on, the derived strategies work
+if BEFORE_2_13:
     offer("index_add", _index_by("sum"))
     offer("index_copy", _index_by("copy"))
 offer(

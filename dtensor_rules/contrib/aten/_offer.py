@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.torch_version import TorchVersion
 
 from dtensor_rules._compat import operators
 from dtensor_rules._compat.operators import OpOverload
@@ -17,6 +18,9 @@ from dtensor_rules._compat.strategies import has_strategy
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.sharding import register
 from dtensor_rules.sharding.internals import RuleLike
+
+# From that version on, the strategies that torch derives for a few more ops work.
+BEFORE_2_13 = TorchVersion(torch.__version__) < "2.13"
 
 
 def lacking(names: str) -> Iterator[OpOverload]:

@@ -48,9 +48,14 @@ def _cdist_backward(x1: Facts, cdist: Facts) -> str:
 offer("_cdist_backward", _cdist_backward)
 offer("_pdist_forward", "self[_ _] -> [_]")
 offer("_pdist_backward", "_0[_], self[_ m] -> [_ m]; linear _0")
-offer(
-    "affine_grid_generator",
-    lambda size: f"theta[n _ _] -> [n {blanks(len(size) - 1)}]; linear theta; size[0] = size(n)",
-)
+
+
+def _affine_grid(size: Sequence[int]) -> str:
+    # Its backward makes a plain tensor. With a halo, even of no width, that runs on the shards.
+    grid = f"[n {blanks(len(size) - 1)}]"
+    return f"theta[n _ _] -> {grid}; linear theta; size[0] = size(n); halo n(0, 0)"
+
+
+offer("affine_grid_generator", _affine_grid)
 offer("linalg_matrix_sqrth", "self[... _ _] -> [... _ _]")
 offer("linalg_polar", "A[... _ _] -> [... _ _], [... _ _]")
