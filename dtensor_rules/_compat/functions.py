@@ -51,7 +51,7 @@ def around_every_forward(around: Around) -> Iterator[None]:
         cls.forward = held = staticmethod(covered)
         stack.callback(restore)
 
-    define = FunctionMeta.__init__
+    define: Any = FunctionMeta.__init__
 
     def define_covered(cls: Any, *args: Any, **kwargs: Any) -> None:
         define(cls, *args, **kwargs)

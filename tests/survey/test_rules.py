@@ -108,6 +108,25 @@ def test_a_rule_that_holds_only_when_shrunk_is_not_taken():
     dr.verify(far, (x[:, :4],), rule=rule_for(kernel, x=x))
 
 
+def test_a_rule_that_holds_only_for_short_dims_is_not_used_for_long_ones():
+    op = op_of(lambda x: x + F.pad(x, (0, 0, 32, 0))[: len(x)])
+    kernel = only_kernel(lambda: op(torch.randn(6, 4)))
+    assert rule_for(kernel, x=torch.randn(6, 9)) != WHOLE == rule_for(kernel, x=torch.randn(64, 4))
+
+
+def test_an_int_that_is_a_size_may_grow_with_it_and_a_float_may_be_special():
+    def kernel(x, length, power):
+        # Another length than the true one mixes the rows.
+        return x.flatten().roll(length - x.shape[1]).view_as(x).cumsum(1) ** int(power)
+
+    op = op_of(kernel, "Tensor x, int length, float power")
+    kernel = only_kernel(lambda: op(torch.randn(6, 5), 5, 1.0))
+    x = torch.randn(8, 100)
+    assert rule_for(kernel, x=x, length=100, power=1.0) == "x[m _] -> [m _]; linear x"
+    assert rule_for(kernel, x=x, length=5, power=1.0) == WHOLE
+    assert rule_for(kernel, x=x, length=100, power=2.0) == WHOLE
+
+
 def test_a_batch_of_one_gives_a_rule_that_splits_the_batch():
     op = op_of(lambda x: x.softmax(-1))
     assert rule_for(only_kernel(lambda: op(torch.randn(1, 5)))) == "x[... _] -> [... _]"

@@ -32,7 +32,7 @@ def flags_of(value: Any) -> Hashable:
         return tuple(map(flags_of, value))
     if isinstance(value, bool | str | enum.Enum | torch.dtype):
         return value
-    return type(value), isinstance(value, float) and value == 0
+    return type(value).__name__, isinstance(value, float) and value == 0
 
 
 def _sizes(value: Any) -> Hashable:
@@ -40,7 +40,7 @@ def _sizes(value: Any) -> Hashable:
         return tuple(map(_sizes, value))
     if isinstance(value, torch.Tensor):
         return tuple(value.shape)
-    return value if isinstance(value, int) else None
+    return repr(value) if isinstance(value, int | float) else None
 
 
 def _kept(value: Any) -> Any:
@@ -69,7 +69,7 @@ def text_of(sample: Sample) -> str:
 
 @dataclass(eq=False)
 class RecordedCall:
-    """It stands for all calls with the same shapes, dtypes, flags and ints."""
+    """It stands for all calls with the same shapes, dtypes, flags and numbers."""
 
     sample: Sample
     flags: Hashable
@@ -105,7 +105,7 @@ class RecordedKernel:
         """As `rules()` lists it."""
         subject = self.subject
         if isinstance(subject, OpOverload):
-            return subject.name()
+            return str(subject.name())
         return f"{subject.__module__}.{subject.__qualname__}"
 
     def reach(self) -> None:

@@ -10,14 +10,14 @@ import torch
 
 from dtensor_rules.checking.infer._draft import ELLIPSIS, WHOLE, Dim, Draft, factors_in
 from dtensor_rules.checking.oracle._sample import MAX_ELEMENTS, Sample, shape_text
-from dtensor_rules.checking.survey._arguments import is_opaque
 from dtensor_rules.checking.survey._calls import RecordedCall
 from dtensor_rules.checking.survey._conditions import Branch, Test, choice_among
+from dtensor_rules.checking.survey._dependence import dims_of_size, is_opaque
 from dtensor_rules.checking.survey._experiments import FAILURES, Behaviour, Experiments
 from dtensor_rules.checking.survey._report import RuleChoice
 from dtensor_rules.checking.survey._resizing import elements
 from dtensor_rules.checking.verify._coverage import Coverage
-from dtensor_rules.sharding.internals import Rule, Signature
+from dtensor_rules.sharding.internals import Parameter, Rule, Signature
 
 _TRIED_HERE = re.compile("rule function|such as padding")
 _MAX_SEARCHES = 8
@@ -126,6 +126,21 @@ def _whole_dims(draft: Draft, sample: Sample) -> list[tuple[str, int]]:
             places = (i - (tensor.ndim if i < split else len(dims)) for i in range(len(dims)))
             found += [(name, at) for at, dim in zip(places, dims, strict=True) if dim == WHOLE]
     return found
+
+
+def _as_size(parameter: Parameter, case: Case, free_sizes: set[int]) -> Test | None:
+    """For an int that is the size of one dim in every call, and may grow with it."""
+    found_on = case.found_on
+    value = Signature.value(parameter, found_on.args, found_on.kwargs)
+    if type(value) is not int or value not in free_sizes:
+        return None
+    places = dims_of_size(found_on, value)
+    for sample in (call.sample for call in case.calls):
+        own = dims_of_size(sample, Signature.value(parameter, sample.args, sample.kwargs))
+        places = [it for it in places if it in own and sample.names.count(it[0]) == 1]
+    if len({dim for _, dim in places}) != 1:
+        return None
+    return Test(parameter, "extent", places[0][1], found_on.signature.find(places[0][0]))
 
 
 class Search:
@@ -241,16 +256,17 @@ class Search:
             values = [Signature.value(parameter, it.args, it.kwargs) for it in samples]
             absent = [it is None for it in values]
             both_flags = len({it for it in values if isinstance(it, bool)}) == 2
-            if (name in depends.values and not both_flags) or any(map(is_opaque, values)):
+            if name in depends.values and (size := _as_size(parameter, case, depends.free_sizes)):
+                yield size
+            elif (name in depends.values and not both_flags) or any(map(is_opaque, values)):
                 yield Test(parameter, "value")
             elif all(absent) or (name in depends.absence and not any(absent)):
                 yield Test(parameter, "absence")
             if name in samples[0].names and isinstance(values[0], list | tuple):
                 # The place of a tensor in its list may have a meaning, as among indices.
                 yield from [] if "zip" in draft.clauses else [Test(parameter, "ndim")]
-            for dim in (dim for own, dim in whole if own == name):
-                if name in filters or (name, dim) in depends.sizes:
-                    yield Test(parameter, "size", dim)
+            fixed = {*depends.sizes, *(whole if name in filters else ())}
+            yield from (Test(parameter, "size", dim) for own, dim in sorted(fixed) if own == name)
 
     def choice(self, calls: Sequence[RecordedCall]) -> RuleChoice:
         branches = []

@@ -2,6 +2,7 @@
 
 import enum
 import keyword
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ def _literal(value: Any) -> str | None:
     if type(value) is str:
         return quoted(value)
     plain = type(value) in (bool, int, type(None), torch.dtype)
-    return repr(value) if plain or (type(value) is float and value == 0) else None
+    return repr(value) if plain or (type(value) is float and math.isfinite(value)) else None
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Test:
     parameter: Parameter
     aspect: str
     dim: int = 0
+    of: Parameter | None = None  # for the aspect "extent": the tensor whose size an int is
 
     def on(self, sample: Sample) -> str:
         """A condition that holds for this call, and for no call that differs in the aspect."""
@@ -49,7 +51,12 @@ class Test:
         name = _spelled(self.parameter)
         if value is None:
             return f"{name} is None"
-        if self.aspect == "value":
+        if self.of is not None:
+            shape = getattr(Signature.value(self.of, sample.args, sample.kwargs), "shape", ())
+            if len(shape) >= -self.dim and shape[self.dim] == value:
+                tensor = _spelled(self.of)
+                return f"{tensor}.ndim == {len(shape)} and {name} == {tensor}.shape[{self.dim}]"
+        if self.aspect in ("value", "extent"):
             return _about_value(name, value)
         if self.aspect == "absence":
             return f"{name} is not None"
@@ -63,7 +70,9 @@ def _about_value(name: str, value: Any) -> str:
         return f"str({name}) == {quoted(str(value))}"
     if (literal := _literal(value)) is not None:
         return f"{name} == {literal}"
-    return f"{name} not in (None, 0)" if isinstance(value, float) else f"{name} is not None"
+    if isinstance(value, float):
+        return f"str({name}) == {quoted(str(value))}"
+    return f"{name} is not None"
 
 
 def _about_tensors(name: str, value: Any, aspect: str, dim: int) -> str:
@@ -124,9 +133,9 @@ def _condition(samples: Sequence[Sample], tests: Sequence[Test], seen: Sequence[
     def terms(sample: Sample) -> tuple[str, ...]:
         found = []
         for test in tests:
-            text, name = test.on(sample), _spelled(test.parameter)
+            text, asked = test.on(sample), test.of or test.parameter
             looks_inside = test.aspect not in ("value", "absence") and not text.endswith("is None")
-            found += [f"{name} is not None"] * (looks_inside and may_be_none(test.parameter))
+            found += [f"{_spelled(asked)} is not None"] * (looks_inside and may_be_none(asked))
             found += [text] if test.aspect == "value" else text.split(" and ")
         return tuple(dict.fromkeys(found))
 
@@ -145,7 +154,8 @@ def _condition(samples: Sequence[Sample], tests: Sequence[Test], seen: Sequence[
 
 
 def _parameters(tests: Iterable[Test]) -> tuple[str, ...]:
-    places = {_spelled(test.parameter): test.parameter.position for test in tests}
+    asked = (it for test in tests for it in (test.parameter, test.of) if it is not None)
+    places = {_spelled(it): it.position for it in asked}
     return tuple(sorted(places, key=lambda name: (places[name] is None, places[name] or 0)))
 
 

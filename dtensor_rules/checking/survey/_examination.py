@@ -230,6 +230,8 @@ class Examination:
             except FAILURES as error:
                 report.status, search.notes = "unchecked", [first_line(error)]
         if self.dropped:
-            basis.append(f"{self.dropped} more calls had other sizes or ints, and were not tried.")
+            basis.append(
+                f"{self.dropped} more calls had other sizes or numbers, and were not tried."
+            )
         report.basis = list(dict.fromkeys([*basis, *search.notes, *problems]))
         return report

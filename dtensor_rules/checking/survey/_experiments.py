@@ -10,23 +10,26 @@ from typing import Any, TypeVar
 from dtensor_rules import _C
 from dtensor_rules._compat.simulation import ThreadMode
 from dtensor_rules._errors import RuleError, RuleViolation, ShardingError
-from dtensor_rules.checking.child._children import NoChild, SampleFails
-from dtensor_rules.checking.child._experiments import guessed, has_autograd
+from dtensor_rules.checking.child._children import NoChild
+from dtensor_rules.checking.child._experiments import guessed
 from dtensor_rules.checking.infer._infer import Inference, search
 from dtensor_rules.checking.oracle._randomness import draws_numbers
-from dtensor_rules.checking.oracle._reference import Reference
 from dtensor_rules.checking.oracle._sample import Sample
-from dtensor_rules.checking.oracle._values import Values
-from dtensor_rules.checking.oracle._variants import first_reference, follow
-from dtensor_rules.checking.simulator import _gradients
 from dtensor_rules.checking.simulator._experiment import Failure, TrialShards, judge, run_trial
 from dtensor_rules.checking.simulator._harness import Harness, simulating
 from dtensor_rules.checking.simulator._request import Request
 from dtensor_rules.checking.simulator._target import Target, target_of
-from dtensor_rules.checking.simulator._trials import LINEAR, Options, Trial
+from dtensor_rules.checking.simulator._trials import Trial
 from dtensor_rules.checking.simulator._violation import violation
-from dtensor_rules.checking.survey import _arguments, _resizing
+from dtensor_rules.checking.survey import _resizing
 from dtensor_rules.checking.survey._calls import Subject
+from dtensor_rules.checking.survey._dependence import Dependence, dependence_of, ignores_padding
+from dtensor_rules.checking.survey._quick import (
+    reference_for,
+    splits_if_right,
+    telling_trials,
+    with_fresh_values,
+)
 from dtensor_rules.checking.survey._resizing import Resize
 from dtensor_rules.checking.verify._coverage import Coverage
 from dtensor_rules.checking.verify._draws import QUANTILES, ConstantDraws
@@ -46,52 +49,6 @@ class Behaviour:
     writes: frozenset[str]
     draws: bool
     resizes: list[Resize]
-
-
-@dataclass(frozen=True)
-class Dependence:
-    """The arguments for whose other values a rule is wrong."""
-
-    values: set[str]
-    absence: set[str]  # if they are None
-    sizes: set[tuple[str, int]]  # if this dim, counted from the end, is longer than 1
-    draws: bool  # some other value makes the kernel draw random numbers
-
-
-def _telling_trials(options: Options) -> list[Trial]:
-    """For each choice, its smallest mesh and one that cuts any blocks that there may be."""
-    trials = []
-    for along in filter(None, map(options.along, options.choices)):
-        trials += dict.fromkeys([along[0], next((it for it in along if not it.even), along[-1])])
-    return trials or [options.replicated()]
-
-
-def _splits_if_right(harness: Harness) -> int | None:
-    try:
-        options = harness.options()
-        if harness.first_failure(_telling_trials(options)):
-            return None
-        on_shards = harness.target.op is None or options.rule.is_positional
-        as_run = replace(harness, target=harness.target.as_function())
-        own = _gradients.harness_for(as_run, ()) if on_shards and has_autograd() else None
-        if own is not None and own.first_failure(_telling_trials(own.options())):
-            return None
-    except (RuleError, ShardingError):
-        return None
-    return sum(not it.startswith(LINEAR) and bool(options.along(it)) for it in options.choices)
-
-
-def _references(given: Reference) -> list[Reference]:
-    fresh = follow(given, Values(given.sample).fresh(1), "fresh values")
-    return [given] if fresh is None else [given, fresh]
-
-
-def _reference(given: Reference, sample: Sample) -> Reference | None:
-    """None if the kernel refuses the sample."""
-    try:
-        return first_reference(given.call, sample, given.rtol, given.state)
-    except SampleFails:
-        return None
 
 
 @dataclass(frozen=True)
@@ -139,11 +96,13 @@ class Experiments:
             given = harness.given
 
             def accepts(other: Sample) -> bool:
-                return guessed(lambda: _reference(given, other) is not None, False)
+                return guessed(lambda: reference_for(given, other) is not None, False)
 
             resizes = _resizing.resizes(given.sample, accepts)
-            small = _reference(given, resizes[-1].applied(given.sample)) or given
-            written = {i for reference in (given, *_references(small)) for i in reference.mutated}
+            small = reference_for(given, resizes[-1].applied(given.sample)) or given
+            written = {
+                i for reference in (given, *with_fresh_values(small)) for i in reference.mutated
+            }
             writes = frozenset(given.sample.names[i] for i in written)
             return Behaviour(writes, draws_numbers(small), resizes)
 
@@ -177,8 +136,8 @@ class Experiments:
 
         def question(harness: Harness) -> int | None:
             small = _resizing.elements(sample) <= 16 * _resizing.SMALL
-            references = _references(harness.given)
-            return _splits_if_right(harness.with_references(references[0 if small else -1 :]))
+            references = with_fresh_values(harness.given)
+            return splits_if_right(harness.with_references(references[0 if small else -1 :]))
 
         try:
             return self._ask(sample, question, rule)
@@ -191,13 +150,13 @@ class Experiments:
         def question(harness: Harness) -> None:
             own = target_of(self.subject)
             target = own.as_function() if own.op and self.on_shards else own
-            ruled = replace(harness, target=target, references=_references(harness.given))
+            ruled = replace(harness, target=target, references=with_fresh_values(harness.given))
             try:
                 options = ruled.options()
             except ShardingError as error:
                 raise RuleViolation(str(error), problem=str(error)) from None
             failure = not options.rule.has("random") and ruled.first_failure(
-                _telling_trials(options)
+                telling_trials(options)
             )
             if failure:
                 raise violation(ruled, failure)
@@ -208,60 +167,10 @@ class Experiments:
         self, sample: Sample, rule: str, whole: Collection[tuple[str, int]]
     ) -> Dependence:
         """`whole` has the dims for which the rule says `_`."""
-
-        def question(harness: Harness) -> Dependence:
-            checked = harness.options().rule
-            named = {it.parameter.name for it in checked.integers if it.element is None}
-            # A flag may change just the backward pass.
-            blind = harness.target.op is None and not has_autograd()
-            found: dict[bool, set[str]] = {False: set(), True: set()}
-            draws: set[bool] = set()
-
-            def holds(other: Sample) -> bool:
-                """A call that the kernel refuses, or crashes on, needs no rule."""
-
-                def run() -> tuple[bool, bool]:
-                    if (given := _reference(harness.given, other)) is None:
-                        return True, False
-                    changed = harness.with_references(_references(given))
-                    return _splits_if_right(changed) is not None, draws_numbers(given)
-
-                is_right, drew = guessed(run, (True, False))
-                draws.add(drew)
-                return is_right
-
-            for parameter, absent, other in _arguments.variants(harness.sample, named):
-                if parameter.name not in found[absent] and (
-                    not holds(other) or (blind and not absent)
-                ):
-                    found[absent].add(parameter.name)
-            sizes: set[tuple[str, int]] = set()
-            for dims, other in _arguments.with_longer_dims(harness.sample, whole):
-                if sizes.isdisjoint(dims) and not holds(other):
-                    sizes.update(dims)
-            return Dependence(found[False], found[True], sizes, any(draws))
-
-        return self._ask(sample, question, rule)
+        return self._ask(sample, functools.partial(dependence_of, whole=whole), rule)
 
     def ignores_padding(self, sample: Sample, rule: str) -> bool:
-        """Whether the rule is wrong once some targets are set to a usual padding."""
-
-        def question(harness: Harness) -> bool:
-            def breaks(other: Sample) -> bool:
-                def run() -> bool:
-                    given = _reference(harness.given, other)
-                    return (
-                        given is not None
-                        and _splits_if_right(harness.with_references([given])) is None
-                    )
-
-                return guessed(run, False)
-
-            if not harness.may_hold_padding(harness.options().rule.combines):
-                return False
-            return any(map(breaks, _arguments.with_padding(harness.sample)))
-
-        return self._ask(sample, question, rule)
+        return self._ask(sample, ignores_padding, rule)
 
     def dtensor_runs(self, sample: Sample, whole_rule: str) -> bool:
         """Whether DTensor, which derives some strategies from decompositions, gets the op right."""

@@ -1,4 +1,4 @@
-"""Makes a recorded call quicker to experiment on, or its batch of one large enough to split.
+"""Changes the sizes of a recorded call: smaller to save time, or larger, as a real run's are.
 
 Nothing tells which sizes belong together, so each change is tried on the kernel. A rule that is
 found on a resized sample counts only once it has passed on the call as it was.
@@ -16,6 +16,8 @@ from dtensor_rules.checking.oracle._sample import Sample, is_inexact
 SMALL = 1 << 14  # elements, below which a smaller sample saves no time
 _SHORT = 16  # a dim that is no longer than this stays
 _GROWN = 3
+_LONG = 260
+_MAX_LENGTHENED = 1 << 19  # elements
 _MAX_GROUPS = 24
 
 
@@ -46,6 +48,8 @@ class Resize:
             if tensor.ndim == 1 and not is_inexact(tensor) and length < size:
                 # Offsets keep their two ends.
                 part = part[torch.linspace(0, size - 1, length, device=part.device).round().long()]
+            elif length > size:
+                part = torch.cat([part] * (length // size), dim)
             else:
                 part = part.narrow(dim, 0, length)
         if _holds_positions(tensor):
@@ -75,6 +79,16 @@ class Resize:
             if isinstance(value, int | list | tuple) and (new := followed(value)) is not value:
                 made = made.with_value(parameter, new)
         return made
+
+
+def lengthened(sample: Sample) -> Iterator[tuple[int, Sample]]:
+    """For each short size, the sample with those dims longer than usual blocks and windows are."""
+    sizes = {size: size for size in _sizes(sample)}
+    for size in sorted(it for it in sizes if 1 < it < _LONG):
+        times = _LONG // size + 1
+        grown = (t.numel() * times ** t.shape.count(size) for t in sample.tensors)
+        if sum(grown) <= _MAX_LENGTHENED:
+            yield size, Resize(sizes | {size: size * times}, ints=True).applied(sample)
 
 
 def _halved(sample: Sample, sizes: Mapping[int, int], group: tuple[int, ...]) -> dict[int, int]:

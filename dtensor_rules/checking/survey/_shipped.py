@@ -38,7 +38,7 @@ def shipped_modules(kernels: Iterable[RecordedKernel]) -> dict[str, str]:
         # The import fails beside another version of the library, and nothing is covered then.
         return run_isolated(functools.partial(_ruled_after_import, module)).value or []
 
-    found = {}
+    found: dict[str, str] = {}
     for kernel in kernels:
         package = kernel.op.namespace if kernel.op else kernel.name.partition(".")[0]
         own = _REPLACEMENTS.get(kernel.name) or _MODULES.get(package)

@@ -16,10 +16,10 @@ from dtensor_rules.checking.survey._calls import Subject
 from dtensor_rules.checking.survey._examination import Examination
 from dtensor_rules.checking.survey._origins import Origin, origin_of
 from dtensor_rules.checking.survey._recorder import Recorder
-from dtensor_rules.checking.survey._report import SurveyedKernel
+from dtensor_rules.checking.survey._report import Status, SurveyedKernel
 from dtensor_rules.checking.survey._workers import examine_all
 
-_COUNTED = {
+_COUNTED: dict[Status, str] = {
     "split": "with a new rule that splits",
     "whole": "kept whole",
     "unchecked": "kept whole and unchecked",
@@ -60,7 +60,7 @@ def _reports(recorder: Recorder) -> dict[Subject, SurveyedKernel]:
             reports |= {it.kernel.subject: it.at_a_glance() for it in due}
             due = [it for it in due if reports[it.kernel.subject] is None]
             if bar is not None:
-                bar.total += len(due)
+                bar.total = (bar.total or 0) + len(due)
             show = (lambda _: None) if bar is None else bar.set_postfix_str
             for examination, report in examine_all(due, show) if due else ():
                 reports[examination.kernel.subject] = report

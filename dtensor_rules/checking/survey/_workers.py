@@ -140,7 +140,8 @@ def examine_all(
             on_progress(next(iter(workers.values())).examination.kernel.name)
             ready = wait(list(workers), _TICK_SECONDS)
             for connection, worker in list(workers.items()):
-                word, value, examination = None, None, worker.examination
+                word, examination = None, worker.examination
+                value: Any = None
                 if connection in ready:
                     with contextlib.suppress(EOFError, OSError):
                         word, value = connection.recv()
