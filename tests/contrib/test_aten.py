@@ -303,6 +303,15 @@ class TestWithRules:
         compare(mesh, lambda x, w, b: F.group_norm(x, 2, w, b), placed)
 
     @on_two_ranks
+    def test_group_norm_in_channels_last_with_a_gradient_that_moves(self, mesh):
+        x, grad = randn(4, 3, 3, 4), randn(4, 3, 3, 4, seed=1)
+        found = []
+        for leaf, seed in ((spread(x, mesh, S0), spread(grad, mesh, R)), (x, grad)):
+            y = F.group_norm(leaf.requires_grad_().permute(0, 3, 1, 2), 2)
+            found += torch.autograd.grad(y, leaf, seed.permute(0, 3, 1, 2))
+        assert_same(*found)
+
+    @on_two_ranks
     @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
     def test_embedding_bag_by_columns(self, mesh, mode):
         def bags(table, indices):

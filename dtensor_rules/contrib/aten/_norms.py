@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from dtensor_rules._compat import operators
 from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules.contrib.aten._dims import Facts, blanks, factors, listed, wrapped
-from dtensor_rules.contrib.aten._offer import offer
+from dtensor_rules.contrib.aten._offer import give, lacking, offer
 from dtensor_rules.sharding import ShardContext
+from dtensor_rules.sharding.internals import callee_of
 
 _GROUPS = "N = size(n); group = size(g); collective g"
 
@@ -33,7 +35,20 @@ def _with_own_channels(op: OpOverload, shard: ShardContext, first: torch.Tensor,
 
 
 offer("native_group_norm", _group_norm, _with_own_channels)
-offer("native_group_norm_backward", _group_norm_backward, _with_own_channels)
+
+
+def _contiguously(
+    cls: type, op: OpOverload, types: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """The kernel reads the gradient in the input's memory format, but a shard that moves is
+    contiguous.
+    """
+    return callee_of(op)(args[0].contiguous(), args[1].contiguous(), *args[2:])
+
+
+for _op in lacking("native_group_norm_backward"):
+    give(_op, _group_norm_backward, _with_own_channels)
+    operators.set_dtensor_entry(_op, _contiguously)
 
 
 def _only(tensor: Facts, dim: int) -> str:
