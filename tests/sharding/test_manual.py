@@ -46,6 +46,11 @@ def test_the_first_examples_pass_their_own_checks(tmp_path, page):
     run_page(page, tmp_path)
 
 
+def test_the_survey_of_the_page_finds_a_rule(tmp_path):
+    (kernel,) = run_page("docs/survey.md", tmp_path)["found"].new
+    assert str(kernel.rule) == "x[...], limit[...] -> [...]"
+
+
 def test_verify_and_infer_print_what_their_page_shows(tmp_path, capsys):
     run_page("docs/checking.md", tmp_path)
     shown, printed = "".join(blocks("docs/checking.md", "text")), capsys.readouterr().out

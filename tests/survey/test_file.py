@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import runpy
 import subprocess
 import sys
@@ -111,6 +112,16 @@ def test_exit_status(tmp_path, monkeypatch, capsys, text, words, status, message
     assert main(["survey", "train.py", *words]) == status
     assert message in "".join(capsys.readouterr())
     assert Path("train.py").read_text() == text
+
+
+def test_a_terminal_shows_progress(monkeypatch):
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "w") as terminal:
+        monkeypatch.setattr(sys, "stderr", terminal)
+        op = op_of(torch.sin)
+        surveyed(lambda: op(torch.randn(4)))
+        shown = screen.read(1 << 16).decode()
+    assert "0/1" in shown and op.name() in shown
 
 
 def test_the_file_reaches_a_class_that_no_import_can(tmp_path):

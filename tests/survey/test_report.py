@@ -1,5 +1,6 @@
 """What a survey meets in one process, and what it says of each kernel."""
 
+import copy
 import json
 import os
 import signal
@@ -18,6 +19,7 @@ from tests.survey.support import by_name, function_of, op_of, rule_for, surveyed
 def test_a_model_of_ordinary_ops_needs_nothing_and_computes_the_same():
     def step():
         torch.manual_seed(0)
+        list(torch.utils.data.DataLoader(copy.deepcopy(torch.ones(3, 2)), shuffle=True))
         model = torch.nn.Sequential(
             torch.nn.Conv1d(3, 4, 3), torch.nn.Softplus(), torch.nn.Dropout()
         )

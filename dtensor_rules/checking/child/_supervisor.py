@@ -50,13 +50,24 @@ class Start(Protocol):
 
 
 @contextlib.contextmanager
+def hearing_of_experiments(listener: Callable[[], object]) -> Iterator[None]:
+    """Calls it as each one starts, after any earlier listener. What it raises ends the check."""
+    earlier = on_experiment.get()
+    token = on_experiment.set(lambda: (earlier(), listener()))
+    try:
+        yield
+    finally:
+        on_experiment.reset(token)
+
+
+@contextlib.contextmanager
 def progress(title: str) -> Iterator[None]:
     """Counts experiments on a terminal, once a check has taken a while."""
     with contextlib.ExitStack() as stack:
         # Even a disabled bar starts a thread.
         if sys.stderr is not None and sys.stderr.isatty():
             bar = tqdm(desc=title, unit=" trials", delay=_QUIET_SECONDS, leave=False)
-            stack.callback(on_experiment.reset, on_experiment.set(stack.enter_context(bar).update))
+            stack.enter_context(hearing_of_experiments(stack.enter_context(bar).update))
         yield
 
 

@@ -16,6 +16,7 @@ from dtensor_rules.checking.child._experiments import history
 from dtensor_rules.checking.child._supervisor import progress
 from dtensor_rules.checking.infer._discovery import GradientQuestion, discover
 from dtensor_rules.checking.infer._draft import WHOLE, Draft
+from dtensor_rules.checking.infer._search import SPLITS_TRIED
 from dtensor_rules.checking.oracle._sample import MAX_ELEMENTS
 from dtensor_rules.checking.simulator._harness import Harness
 from dtensor_rules.checking.simulator._request import Request
@@ -110,15 +111,16 @@ def search(
     request: Request,
     make_target: Callable[[], Target],
     mode: Callable[[], ThreadMode] | None = None,
+    budget: int = SPLITS_TRIED,
 ) -> Inference:
-    """A child makes a target of its own. The kernel runs under `mode`."""
+    """A child makes a target of its own. The kernel runs under `mode`. `budget` is for each dim."""
     target = make_target()
 
     def in_child() -> Inference:
         own = make_target()
         with request.harness(own, request.sample(own), mode) as harness:
             harness = _with_declared_writes(_with_separate_results(harness))
-            draft, failure = discover(harness, asks=True)
+            draft, failure = discover(harness, budget, asks=True)
             if failure is not None:
                 raise violation(harness.with_rule(draft), failure)
         rule = Rule(str(draft))

@@ -3,11 +3,15 @@
 import contextlib
 import itertools
 import re
+import textwrap
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from dtensor_rules._errors import ShardingError
+from dtensor_rules.checking.child._supervisor import hearing_of_experiments
 from dtensor_rules.checking.infer._draft import ELLIPSIS, WHOLE, Dim, Draft, factors_in
 from dtensor_rules.checking.oracle._sample import MAX_ELEMENTS, Sample, shape_text
 from dtensor_rules.checking.survey._calls import RecordedCall
@@ -20,7 +24,9 @@ from dtensor_rules.checking.verify._coverage import Coverage
 from dtensor_rules.sharding.internals import Parameter, Rule, Signature
 
 _TRIED_HERE = re.compile("rule function|such as padding")
+_MAX_QUOTED = 400
 _MAX_SEARCHES = 8
+_SEARCH_SECONDS = 45.0  # for all the searches of one kernel
 _MAX_SEARCHED = 1 << 20  # elements of a sample that could have been shrunk
 _MAX_CONFIRMED = 2 * MAX_ELEMENTS
 
@@ -84,7 +90,7 @@ def is_tagged_random(sample: Sample, op: object) -> bool:
 def first_line(error: BaseException) -> str:
     """Of a violation, its title and what was wrong."""
     lines = [line for line in str(error).splitlines() if not line.startswith(" ")]
-    return " ".join(f"{line.rstrip('.')}." for line in lines[:2])
+    return textwrap.shorten(" ".join(f"{line.rstrip('.')}." for line in lines[:2]), _MAX_QUOTED)
 
 
 def _shapes(sample: Sample) -> str:
@@ -151,7 +157,7 @@ class Search:
         self.whole: list[Call] = []  # for which no split was found
         self.notes: list[str] = []
         self.draws = random or any(call.behaviour.draws for call in calls)
-        self._searches = 0
+        self._searches, self._seconds_left = 0, _SEARCH_SECONDS
         for call in calls:
             with call.recorded.settings.applied():
                 self._place(call)
@@ -163,7 +169,7 @@ class Search:
         def has_like(calls: Sequence[Call] | dict[Call, int]) -> bool:
             return any(other.recorded.flags == call.recorded.flags for other in calls)
 
-        exhausted = self._searches >= _MAX_SEARCHES
+        exhausted = self._searches >= _MAX_SEARCHES or self._seconds_left <= 0
         for case in (it for it in self.cases if exhausted or has_like(it.calls)):
             if (count := self._experiments.splits(call.largest, case.rule)) is not None:
                 case.calls[call] = count
@@ -189,10 +195,28 @@ class Search:
         self.notes += notes
         return None
 
+    @contextlib.contextmanager
+    def _time_limit(self) -> Iterator[None]:
+        """A kernel that crashes on most guesses would hold the survey up for many minutes."""
+        deadline = time.monotonic() + self._seconds_left
+
+        def look_at_clock() -> None:
+            if time.monotonic() > deadline:
+                raise ShardingError(
+                    f"it has a limit of {_SEARCH_SECONDS:.0f} s, which infer has not"
+                )
+
+        try:
+            with hearing_of_experiments(look_at_clock):
+                yield
+        finally:
+            self._seconds_left = deadline - time.monotonic()
+
     def _search_on(self, call: Call, sample: Sample) -> Case | None:
         experiments, draws = self._experiments, self._random or call.behaviour.draws
 
-        found = experiments.infer(sample, draws)
+        with self._time_limit():
+            found = experiments.infer(sample, draws)
         # Other arguments and padding are tried here, so those caveats do not hold.
         caveats = [it for it in found.caveats if not it.startswith(("Tried only", "mean is"))]
         draft = Draft.of(found.rule).with_clause(*["random"] * draws)

@@ -30,7 +30,6 @@ from dtensor_rules.doctor._repair import is_repaired
 from dtensor_rules.sharding.internals import callee_of, rules
 
 _SHIPPED_CALLS_TRIED = 3  # those rules have tests of their own
-_ADDRESSING_MEMORY = ("as_strided", "set_", "resize_")
 
 
 def _informative_first(call: RecordedCall) -> tuple[int, int]:
@@ -91,7 +90,7 @@ class Examination:
         report, op = self.blank(), self._op
         if op is not None and op.namespace == "dtensor_rules" and op in rules():
             return self._with_own_rule(report, ["It is one of the library's own."])
-        if self._is_aten and self.kernel.name.partition("::")[2].startswith(_ADDRESSING_MEMORY):
+        if self.kernel.name.startswith("aten::as_strided"):
             why = "It addresses a tensor's memory, where a shard has other elements than the whole."
             return None if self.has_rule() else replace(report, status="none", basis=[why])
         if op and op not in rules() and strategies.has_strategy(op) and not self.kernel.refusal:

@@ -13,6 +13,7 @@ from dtensor_rules._errors import RuleError, RuleViolation, ShardingError
 from dtensor_rules.checking.child._children import NoChild
 from dtensor_rules.checking.child._experiments import guessed
 from dtensor_rules.checking.infer._infer import Inference, search
+from dtensor_rules.checking.infer._search import SPLITS_TRIED
 from dtensor_rules.checking.oracle._randomness import draws_numbers
 from dtensor_rules.checking.oracle._sample import Sample
 from dtensor_rules.checking.simulator._experiment import Failure, TrialShards, judge, run_trial
@@ -39,6 +40,7 @@ from dtensor_rules.sharding.internals import REPLICATED, wrap
 _T = TypeVar("_T")
 # What an experiment raises if the kernel, or the rule, does not stand up to it.
 FAILURES = (RuleError, RuleViolation, ShardingError, NoChild)
+_SPLITS_IN_ALL = 2000
 _UNLIMITED = 1 << 62  # a survey limits its samples itself
 
 
@@ -110,7 +112,10 @@ class Experiments:
 
     def infer(self, sample: Sample, draws: bool) -> Inference:
         target = functools.partial(self._target, draws)
-        return search(self._request(sample), target, _constant_draws(sample) if draws else None)
+        dims = sum(size > 1 for tensor in sample.tensors for size in tensor.shape)
+        budget = min(SPLITS_TRIED, _SPLITS_IN_ALL // max(dims, 1) + 1)
+        mode = _constant_draws(sample) if draws else None
+        return search(self._request(sample), target, mode, budget)
 
     def verify(self, sample: Sample, rule: str | None = None) -> Coverage:
         """Without a rule, the kernel's own. An op's backward ops are surveyed on their own."""

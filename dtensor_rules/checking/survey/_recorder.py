@@ -1,6 +1,7 @@
 """Watches a run for the kernels that DTensors would meet, and changes nothing that it computes."""
 
 import contextlib
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -33,7 +34,10 @@ _TORCH_NAMESPACES = (
     *("prim", "profiler", "c10d", "c10d_functional", "_c10d_functional", "_dtensor"),
     *("_c10d_functional_autograd", "inductor", "fsdp", "symm_mem"),
 )
-_CONSTRUCTORS = ("aten::lift_fresh", "aten::lift_fresh_copy")  # behind torch.tensor
+# These build plain tensors, as in torch.tensor, torch.load and copy.deepcopy.
+_CONSTRUCTORS = re.compile(
+    r"aten::(lift_fresh|set_\.|resize_|_sparse_\w+_tensor|_to_sparse|_nested_)"
+)
 _OWN_PACKAGES = ("torch", "dtensor_rules")
 _one_at_a_time = threading.Lock()
 
@@ -161,8 +165,9 @@ class Recorder:
             thread.owners = before
 
     def note_dispatched(self, op: OpOverload, args: Args, kwargs: Kwargs) -> None:
-        machinery = op.namespace in _TORCH_NAMESPACES or op.name() in _CONSTRUCTORS
-        if machinery or self._owners() is None or _runs_catch_all(op):
+        machinery = op.namespace in _TORCH_NAMESPACES or _CONSTRUCTORS.match(op.name())
+        draws_a_seed = op.name() == "aten::random_" and args[0].ndim == 0
+        if machinery or draws_a_seed or self._owners() is None or _runs_catch_all(op):
             return
         self._kernel(op).reach()
         self._note(op, args, kwargs)

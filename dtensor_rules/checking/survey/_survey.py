@@ -32,40 +32,36 @@ _COUNTED: dict[Status, str] = {
 _NO_BACKWARD = "No backward pass ran, so the ops that it would call were not met."
 
 
+def _examined(due: list[Examination]) -> Iterator[tuple[Examination, SurveyedKernel | None]]:
+    if sys.stderr is None or not sys.stderr.isatty():  # even a disabled bar starts a thread
+        yield from examine_all(due, lambda name: None)
+        return
+    # Without a height, a terminal that states none would hide the bar.
+    with tqdm(desc="survey", total=len(due), unit=" kernels", leave=False, nrows=2) as bar:
+        for found in examine_all(due, bar.set_postfix_str):
+            bar.update()
+            yield found
+
+
 def _reports(recorder: Recorder) -> dict[Subject, SurveyedKernel]:
     """A kernel that passes DTensors on opens the calls inside it to the next round."""
     reports: dict[Subject, SurveyedKernel | None] = {}
     examined: dict[Subject, int] = {}  # on how many calls
-    on_terminal = sys.stderr is not None and sys.stderr.isatty()
-    with contextlib.ExitStack() as stack:
-        bar = (
-            stack.enter_context(tqdm(desc="survey", total=0, unit=" kernels", leave=False))
-            if on_terminal
-            else None
-        )
-        while True:
-            opened = {
-                it for it, found in reports.items() if found and found.status in ("open", "none")
-            }
-            due = []
-            for subject, kernel in recorder.kernels.items():
-                calls = list(kernel.calls(opened))
-                if len(calls) > examined.get(subject, 0):
-                    examined[subject] = len(calls)
-                    due.append(
-                        Examination(kernel, calls, kernel.dropped(opened), recorder.saw_backward)
-                    )
-            if not due:
-                return {it: found for it in recorder.kernels if (found := reports.get(it))}
-            reports |= {it.kernel.subject: it.at_a_glance() for it in due}
-            due = [it for it in due if reports[it.kernel.subject] is None]
-            if bar is not None:
-                bar.total = (bar.total or 0) + len(due)
-            show = (lambda _: None) if bar is None else bar.set_postfix_str
-            for examination, report in examine_all(due, show) if due else ():
-                reports[examination.kernel.subject] = report
-                if bar is not None:
-                    bar.update()
+    while True:
+        opened = {it for it, found in reports.items() if found and found.status in ("open", "none")}
+        due = []
+        for subject, kernel in recorder.kernels.items():
+            calls = list(kernel.calls(opened))
+            if len(calls) > examined.get(subject, 0):
+                examined[subject] = len(calls)
+                due.append(
+                    Examination(kernel, calls, kernel.dropped(opened), recorder.saw_backward)
+                )
+        if not due:
+            return {it: found for it in recorder.kernels if (found := reports.get(it))}
+        reports |= {it.kernel.subject: it.at_a_glance() for it in due}
+        due = [it for it in due if reports[it.kernel.subject] is None]
+        reports |= {it.kernel.subject: report for it, report in (_examined(due) if due else ())}
 
 
 class Survey:

@@ -25,6 +25,7 @@ from dtensor_rules.checking.child._experiments import (
 from dtensor_rules.checking.child._supervisor import GUESS_TIME_LIMIT, imported_by_children
 from dtensor_rules.checking.oracle._randomness import leaving_no_trace
 from dtensor_rules.checking.simulator._request import prepare_meshes
+from dtensor_rules.checking.survey._cases import first_line
 from dtensor_rules.checking.survey._examination import Examination
 from dtensor_rules.checking.survey._report import SurveyedKernel
 from dtensor_rules.checking.survey._resizing import elements
@@ -97,6 +98,10 @@ class _Worker:
     trying: bool = False
 
 
+def _failed(examination: Examination, error: BaseException) -> SurveyedKernel:
+    return examination.unchecked(f"Examining it raised {type(error).__name__}: {first_line(error)}")
+
+
 def _in_caller(examination: Examination) -> SurveyedKernel | None:
     """Each experiment still has a child of its own."""
     has_rule = examination.has_rule()
@@ -105,14 +110,14 @@ def _in_caller(examination: Examination) -> SurveyedKernel | None:
             runs = not has_rule and examination.dtensor_runs_it()
             return None if runs else examination.run(has_rule)
         except Exception as error:
-            return examination.unchecked(f"Examining it raised {type(error).__name__}: {error}")
+            return _failed(examination, error)
 
 
 def examine_all(
     examinations: Sequence[Examination], on_progress: Callable[[str], object]
 ) -> Iterator[tuple[Examination, SurveyedKernel | None]]:
     """The report is None for an aten op that DTensor can run after all."""
-    waiting, unfit = list(examinations), []
+    waiting, unfit, shown = list(examinations), [], 0.0
     workers: dict[Any, _Worker] = {}
     dispatcher.import_what_probes_need()
     prepare_meshes(torch.device("cpu"))
@@ -137,7 +142,9 @@ def examine_all(
         while waiting or workers:
             while waiting and len(workers) < min(len(os.sched_getaffinity(0)), _MAX_WORKERS):
                 start(waiting.pop(0))
-            on_progress(next(iter(workers.values())).examination.kernel.name)
+            if time.monotonic() - shown > _TICK_SECONDS:
+                shown = time.monotonic()
+                on_progress(next(iter(workers.values())).examination.kernel.name)
             ready = wait(list(workers), _TICK_SECONDS)
             for connection, worker in list(workers.items()):
                 word, examination = None, worker.examination
@@ -157,8 +164,7 @@ def examine_all(
                     imported_by_children.extend(value[1])
                     yield examination, value[0]
                 elif word is _Word.RAISED:
-                    why = f"Examining it raised {type(value.error).__name__}: {value.error}"
-                    yield examination, examination.unchecked(why)
+                    yield examination, _failed(examination, value.error)
                 elif worker.trying:
                     unfit.append(examination)
                 else:
