@@ -190,6 +190,8 @@ BEYOND_OPINFO = {
     "_weight_norm_interface_backward": weight_norm_backward,
     "embedding_renorm_": lambda: (randn(5, 3), torch.tensor([4, 0, 4, -3]), 1.0, 2.0),
     "histogram.bin_ct": lambda: (randn(4, 3), 5),
+    "take": lambda: (randn(1), torch.tensor([0])),
+    "scatter_reduce.two": lambda: (randn(1), 0, torch.tensor([0]), randn(1, seed=1), "sum"),
     "bincount": lambda: (ids(5, 6), randn(6)),
     "_dirichlet_grad": lambda: (torch.rand(3), torch.rand(3), torch.rand(3) + 1),
     "_native_multi_head_attention": lambda: (

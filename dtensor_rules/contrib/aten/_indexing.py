@@ -1,5 +1,6 @@
 """Ops that index along one dim split the others. Those that add up split their indices too."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -25,9 +26,15 @@ def _along(dims: list[str], dim: int) -> str:
     return listed(["n" if i == dim else name for i, name in enumerate(dims)])
 
 
-def _folding(self: Facts, reduce: str, include_self: bool) -> tuple[str, str] | None:
+def _takes_ones(length: int) -> bool:
+    """A rank without a part of the index gets ones for it, which a lone element cannot serve."""
+    return length > 1
+
+
+def _folding(self: Facts, dim: int, reduce: str, include_self: bool) -> tuple[str, str] | None:
     """If ranks may each take some indices: the word that joins their results, and the clauses."""
-    word = _COMBINE.get(reduce) if include_self and self.dtype != torch.bool else None
+    folds = include_self and self.dtype != torch.bool and _takes_ones(self.shape[dim])
+    word = _COMBINE.get(reduce) if folds else None
     return None if word is None else (word, "; once self" * (word == "sum"))
 
 
@@ -37,7 +44,7 @@ def _scatter(self: Facts, dim: int, index: Facts, src: Facts, reduce: str, keep:
     dims, dim = _shared(self, dim, index, src), wrapped(dim, self)
     own = taken = result = listed(dims)
     clauses = linear(self, "self+src") if _COMBINE.get(reduce) == "sum" else ""
-    folding = _folding(self, reduce, keep) if index.shape[dim] == src.shape[dim] else None
+    folding = _folding(self, dim, reduce, keep) if index.shape[dim] == src.shape[dim] else None
     if dims.count("_") > 1:
         # Backward calls `gather`, whose strategy in torch pairs the wrong rows where sizes differ.
         # With an `index` clause, autograd runs on the shards instead.
@@ -74,7 +81,7 @@ def _index(self: Facts, dim: int, index: Facts, source: Facts, reduce: str, keep
     dims, dim = _shared(self, dim, source), wrapped(dim, self)
     own = listed(dims)
     clauses = linear(self, "self+source") if reduce in ("sum", "copy") else ""
-    if (folding := _folding(self, reduce, keep)) and index.shape == (source.shape[dim],):
+    if (folding := _folding(self, dim, reduce, keep)) and index.shape == (source.shape[dim],):
         operands = f"self{own}, index[n], source{_along(dims, dim)}"
         return f"{operands} -> {folding[0]}{own}{clauses}{folding[1]}"
     return f"self{own}, source{own} -> {own}{clauses}"
@@ -99,7 +106,8 @@ offer(
 
 def _put(self: Facts, index: Facts, source: Facts, accumulate: bool) -> str:
     own, clause = whole(self), linear(self, "self+source")
-    if accumulate and self.ndim and index.shape == source.shape and self.dtype != torch.bool:
+    folds = accumulate and self.dtype != torch.bool and _takes_ones(math.prod(self.shape))
+    if folds and index.shape == source.shape:
         return f"self{own}, index[...], source[...] -> sum{own}; once self{clause}"
     return f"self{own}, source{whole(source)} -> {own}{clause}"
 
@@ -108,8 +116,7 @@ offer("put put_", _put)
 
 
 def _take(self: Facts, index: Facts) -> str:
-    # A rank without a part of the index gets ones for it, which a lone element cannot serve.
-    dims = "[...]" if self.ndim else whole(index)
+    dims = "[...]" if _takes_ones(math.prod(self.shape)) else whole(index)
     return f"self{whole(self)}, index{dims} -> {dims}{linear(self, 'self')}"
 
 
