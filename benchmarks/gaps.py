@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
+from torch._decomp import decomposition_table
 
 import dtensor_rules as dr
 from benchmarks.samples import Call, Fault, aten_calls, float32_infos, samples_of, two_ranks
@@ -45,6 +46,7 @@ class Suspect:
     name: str
     samples: list[Call] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    ops: set[Any] = field(default_factory=set)  # without those of its in-place variant
 
     @property
     def is_random(self) -> bool:
@@ -70,9 +72,22 @@ def suspect_of(info: Any, count: int) -> Suspect:
             suspect.calls += aten_calls(
                 in_place.map(torch.Tensor.detach), lambda op: not has_strategy(op)
             )
-    for samples in kinds.values():
+    for ops, samples in kinds.items():
+        suspect.ops |= ops
         suspect.samples += spread_out(samples, count)
     return suspect
+
+
+def _certain_stop(suspect: Suspect) -> Fault | None:
+    """An op with neither a strategy nor a decomposition must stop. Getting there can take minutes,
+    as DTensor derives strategies for the ops before it.
+    """
+    if any(it.layout != torch.strided for sample in suspect.samples for it in sample.tensors):
+        return None
+    for op in sorted(suspect.ops, key=str):
+        if not (has_strategy(op) or op in decomposition_table or op._can_decompose()):
+            return Fault("stops", str(op))
+    return None
 
 
 def survey(suspects: Iterable[Suspect]) -> dict[str, dict[str, Fault]]:
@@ -80,6 +95,9 @@ def survey(suspects: Iterable[Suspect]) -> dict[str, dict[str, Fault]]:
     found: dict[str, dict[str, Fault]] = {"stops": {}, "differs": {}, "raises": {}}
     with two_ranks() as attempt:
         for suspect in suspects:
+            if stop := _certain_stop(suspect):
+                found["stops"][suspect.name] = stop
+                continue
             for fault in (attempt(sample, dim) for sample in suspect.samples for dim in (0, 1)):
                 if fault and not (fault.kind == "differs" and suspect.is_random):
                     found[fault.kind].setdefault(suspect.name, fault)
