@@ -27,9 +27,11 @@ MAX_ELEMENTS = 100_000
 # The vectorised and the scalar loop of these kernels disagree on a NaN, so its position matters.
 _ERRATIC_ON_NANS = ("hardshrink_backward", "hardtanh_backward", "softshrink_backward")
 _STORAGE = "addresses the storage, which no rank has whole"
+_SPARSE = "a DTensor cannot be sparse"
 _NOT_ATEN = "is no aten op; dtensor_rules.ops has this loss"
 REASONS = {
-    "aten._to_sparse": "a DTensor cannot be sparse",
+    "aten._to_sparse": _SPARSE,
+    "aten._to_dense": _SPARSE,
     "aten.resize_": _STORAGE,
     "aten.resize_as_": _STORAGE,
     "aten.as_strided_copy": _STORAGE,
