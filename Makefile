@@ -32,7 +32,7 @@ activate := PATH="$$(cd $(VENV) && pwd)/bin:$$PATH"
 cpp_files = $(shell find $(wildcard csrc tests examples benchmarks dtensor_rules/include) \
 	-name build -prune -o -type f \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print)
 
-.PHONY: test-libraries test-torch-scatter test-transformers
+.PHONY: test-models test-libraries test-torch-scatter test-transformers
 .PHONY: help demo test test-install lint format docs fuzz bench gpu-check build compile venv tools clean
 .NOTPARALLEL:
 
@@ -54,6 +54,9 @@ test-libraries: compile $(VENV)/.libraries ## test with Liger, fla, bitsandbytes
 
 test-transformers: compile $(VENV)/.test ## test fuse with every causal model of transformers
 	$(activate) ALL_MODEL_TYPES=1 $(python) -m pytest -s tests/contrib/test_transformers_types.py $(ARGS)
+
+test-models: compile $(VENV)/.test ## survey models of transformers and torchvision, and run them on 2 ranks
+	$(activate) $(python) -m benchmarks.models $(ARGS)
 
 test-install: compile $(VENV)/.install-test ## install in four ways, and train outside the checkout
 	$(activate) $(python) -m pytest tests/install $(ARGS)

@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 import traceback
 import warnings
@@ -68,7 +69,9 @@ def _cause(error: BaseException) -> str:
     text = str(error).strip()
     if missing := re.search(r"Operator (\S+) does not have a sharding strategy", text):
         return f"no strategy for `{missing[1].removesuffix('.default')}`"
-    return f"{type(error).__name__}: {text.splitlines()[0][:100] if text else ''}"
+    if failed := re.search(r"Sharding propagation failed for ([\w.]+)", text):
+        return f"cannot place `{failed[1].removesuffix('.default')}`"
+    return f"{type(error).__name__}: {textwrap.shorten(text, 90)}"
 
 
 def outcome(name: str, mesh: DeviceMesh) -> str:

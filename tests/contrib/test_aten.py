@@ -16,7 +16,7 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 import dtensor_rules as dr
 from dtensor_rules import _C
-from dtensor_rules._compat import operators
+from dtensor_rules._compat import operators, strategies
 from dtensor_rules._compat.strategies import has_strategy
 from dtensor_rules.sharding import _compile_cache, _registry
 from tests.distributed.support import assert_same, collectives, in_form, randn, spread
@@ -36,6 +36,7 @@ def imported(*modules):
     saved, set_entry, entries = list(map(dict, tables)), operators.set_dtensor_entry, []
     try:
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(strategies, "_published", set(strategies._published))
             patch.setattr(
                 operators,
                 "set_dtensor_entry",
@@ -450,3 +451,36 @@ class TestWithRules:
     @pytest.mark.parametrize("name", BEYOND_OPINFO)
     def test_rules_that_opinfo_does_not_reach(self, name):
         dr.verify(f"aten::{name}", BEYOND_OPINFO[name](), gradients=False)
+
+
+class TestConvolution:
+    @pytest.fixture(scope="class", autouse=True)
+    def rules(self):
+        with imported(f"{PACKAGE}.convolution"):
+            yield
+
+    @pytest.mark.parametrize(
+        "transposed, groups, bias", [(False, 1, False), (True, 1, True), (True, 2, True)]
+    )
+    def test_every_split_and_its_gradients(self, transposed, groups, bias):
+        weight = randn(4, 6 // groups, 3) if transposed else randn(6, 4 // groups, 3)
+        tensors = randn(3, 4, 7), weight, randn(6) if bias else None
+        settings = [2], [1], [1], transposed, [0], groups
+        dr.verify(aten.convolution.default, (*tensors, *settings), gradients=True)
+
+    @on_two_ranks
+    @pytest.mark.parametrize("form", ["eager", "fullgraph"])
+    @pytest.mark.parametrize("groups", [1, 2])
+    def test_split_channels_send_nothing_in_forward(self, mesh, form, groups):
+        def conv(x, weight, bias):
+            return F.conv2d(x, weight, bias, padding=1, groups=groups)
+
+        placed = [(IMAGES, S1 if groups > 1 else R), (randn(6, 4 // groups, 3, 3), S0)]
+        assert compare(mesh, conv, [*placed, (randn(6), S0)], form=form).placements == (S1,)
+
+    @on_two_ranks
+    def test_a_split_image_is_moved(self, mesh):
+        placed = [(IMAGES, S2), (randn(6, 4, 3, 3), R)]
+        with torch.no_grad():
+            found = F.conv2d(*(spread(it, mesh, at) for it, at in placed), padding=1)
+        assert_same(found, F.conv2d(*(it for it, _ in placed), padding=1))

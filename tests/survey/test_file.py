@@ -1,5 +1,6 @@
 """The command, and the file that it writes: on real ranks, beside one process."""
 
+import importlib.util
 import json
 import os
 import pty
@@ -41,6 +42,13 @@ def test_an_inherited_model_runs_on_two_ranks_with_the_file(tmp_path):
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     ranks = python(tmp_path, *launcher, "--nproc-per-node=2", script, "rules.py")
     assert ranks.returncode == 0, ranks.stderr
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="needs torchvision")
+def test_a_detector_of_torchvision_runs_with_the_file_and_not_without():
+    done = python(ROOT, "-m", "benchmarks.models", "RetinaNet")
+    assert done.returncode == 0, done.stderr
+    assert "0 run with stock DTensor\nand 1 with the survey's file" in done.stdout
 
 
 _SCRIPT = """
