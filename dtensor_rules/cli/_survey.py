@@ -77,6 +77,10 @@ def _run(options: argparse.Namespace) -> tuple[int, object]:
     if options.stop_after is not None and options.stop_after < 1:
         raise ShardingError(f"survey: --stop-after is {options.stop_after}. Give 1 or more steps.")
     target = options.write and Path(options.write).resolve()  # the script may change folders
+    if target and not (target.suffix == ".py" and target.stem.isidentifier()):
+        raise ShardingError(
+            f"survey: Python cannot import {target.name}. Name it like my_rules.py."
+        )
     if target:
         existing_rules(target)
     with _as_main(script, options.passed_on) as main:

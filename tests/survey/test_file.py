@@ -110,6 +110,7 @@ def test_a_second_survey_finds_only_what_is_new_and_keeps_the_file(tmp_path):
         ("raise SystemExit(3)", [], 2, "has exited with 3"),
         ("print(1)", ["--write", "train.py"], 2, "left as it is"),
         ("print(1)", ["--write", "nowhere/rules.py"], 2, "no folder"),
+        ("print(1)", ["--write", "my-rules.py"], 2, "cannot import"),
         ("print(1)", ["--stop-after", "0"], 2, "1 or more"),
     ],
 )

@@ -127,7 +127,7 @@ def test_a_strategy_that_fails_is_replaced_for_those_calls_alone():
         F.layer_norm(x[x[:, 0] > 0], [4])[torch.tensor([0])]
     (kernel,) = found.kernels
     assert (kernel.name, kernel.status) == ("aten::index.Tensor", "whole")
-    assert "torch.int64" in kernel.unless and "strategy-fails" in str(kernel)
+    assert "!= torch.bool" in kernel.unless and "strategy-fails" in str(kernel)
 
 
 def test_an_op_that_addresses_memory_gets_no_rule():

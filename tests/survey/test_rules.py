@@ -1,5 +1,8 @@
 """A survey's rule must hold for the calls that it has seen, and be safe for those it has not."""
 
+import dataclasses
+import functools
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -125,6 +128,56 @@ def test_an_int_that_is_a_size_may_grow_with_it_and_a_float_may_be_special():
     assert rule_for(kernel, x=x, length=100, power=1.0) == "x[m _] -> [m _]; linear x"
     assert rule_for(kernel, x=x, length=5, power=1.0) == WHOLE
     assert rule_for(kernel, x=x, length=100, power=2.0) == WHOLE
+
+
+def test_a_limit_beyond_the_tried_lengths_bounds_the_rule():
+    op = op_of(lambda x, n: x * (torch.arange(len(x)) < n)[:, None], "Tensor x, int n")
+    kernel = only_kernel(lambda: op(torch.randn(6, 4), 2000))
+    assert rule_for(kernel, x=torch.empty(2000, 4), n=2000) != WHOLE
+    assert rule_for(kernel, x=torch.empty(2001, 4), n=2000) == WHOLE
+
+
+def test_blocks_hold_for_their_own_width_alone():
+    op = op_of(lambda x: x.view(-1, 16).softmax(1).view_as(x))
+    kernel = only_kernel(lambda: op(torch.randn(12, 8)))
+    assert "2)" in rule_for(kernel, x=torch.empty(40, 8))
+    assert rule_for(kernel, x=torch.empty(12, 12)) == WHOLE
+
+
+@pytest.mark.parametrize(
+    ("formula", "seen", "later"),
+    [
+        (
+            lambda x, ids: x @ (ids[:, None] == ids).float(),
+            torch.arange(12) // 3,
+            torch.arange(12) // 7,
+        ),
+        (lambda x, ids: x.roll(int(ids), 1), torch.tensor(0), torch.tensor(2)),
+    ],
+)
+def test_a_rule_holds_for_other_integers(formula, seen, later):
+    op, x = op_of(formula, "Tensor x, Tensor ids"), torch.randn(4, 12)
+    kernel = only_kernel(lambda: op(x, seen))
+    assert kernel.status == "split"
+    dr.verify(op, (x, later), rule=rule_for(kernel, x=x, ids=later), gradients=False)
+
+
+@dataclasses.dataclass
+class Settings:
+    dim: int
+
+
+def test_settings_are_compared_and_other_objects_keep_everything_whole():
+    class Running(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, settings):
+            return torch.from_numpy(x.numpy().cumsum(getattr(settings, "dim", 0)))
+
+    x = torch.randn(6, 4)
+    kernel = only_kernel(lambda: Running.apply(x, Settings(1)))
+    assert rule_for(kernel, settings=Settings(1)) != WHOLE == rule_for(kernel, settings=Settings(0))
+    for unknown in (object(), len):
+        assert only_kernel(functools.partial(Running.apply, x, unknown)).rule.default == WHOLE
 
 
 def test_a_batch_of_one_gives_a_rule_that_splits_the_batch():

@@ -1,5 +1,7 @@
 """The calls of one kernel that a survey keeps, with copies of their arguments."""
 
+import copy
+import dataclasses
 import enum
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -22,6 +24,17 @@ _MAX_FORMS = 32
 _MAX_CALLS_OF_A_FORM = 16
 _MAX_COPIED = 1 << 20  # elements. Larger floats are shared: any values of theirs make a sample.
 _MAX_SHOWN = 40
+_CONSTANTS = (int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype)
+
+
+def is_plain_data(value: Any) -> bool:
+    """Whether its `repr` says all about it, and is the same in every process."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = dataclasses.fields(value)
+        return all(it.repr and is_plain_data(getattr(value, it.name)) for it in fields)
+    if isinstance(value, list | tuple | dict):
+        return all(map(is_plain_data, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, _CONSTANTS)
 
 
 def flags_of(value: Any) -> Hashable:
@@ -32,6 +45,8 @@ def flags_of(value: Any) -> Hashable:
         return tuple(map(flags_of, value))
     if isinstance(value, bool | str | enum.Enum | torch.dtype):
         return value
+    if not isinstance(value, _CONSTANTS) and is_plain_data(value):
+        return repr(value)
     return type(value).__name__, isinstance(value, float) and value == 0
 
 
@@ -45,7 +60,7 @@ def _sizes(value: Any) -> Hashable:
 
 def _kept(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
-        return value
+        return copy.deepcopy(value) if is_plain_data(value) else value
     with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False), outside_modes():
         tensor = value.detach().as_subclass(torch.Tensor)
         shared = is_inexact(tensor) and tensor.numel() > _MAX_COPIED and not tensor.is_inference()
@@ -58,7 +73,7 @@ def _shown(value: Any) -> str:
     if isinstance(value, list | tuple):
         text = ", ".join(map(_shown, value[:_MAX_SHOWN]))
         return f"[{text}]" if len(text) <= 2 * _MAX_SHOWN else f"[{len(value)} items]"
-    if isinstance(value, int | float | str | enum.Enum | torch.dtype | torch.device | None):
+    if is_plain_data(value) or isinstance(value, torch.device | torch.layout):
         return text if len(text := repr(value)) <= _MAX_SHOWN else f"{text[:_MAX_SHOWN]}..."
     return f"<{type(value).__name__}>"
 
@@ -138,6 +153,9 @@ class RecordedKernel:
         """Those that would get DTensors, if only the `open_kernels` pass DTensors on."""
         for (owners, _), calls in self._forms.items():
             yield from calls.values() if open_kernels.issuperset(owners) else ()
+
+    def runs_inside(self, subject: Subject) -> bool:
+        return any(subject in owners for owners, _ in self._forms)
 
     def dropped(self, open_kernels: set[Subject]) -> int:
         return sum(n for owners, n in self._dropped.items() if open_kernels.issuperset(owners))

@@ -12,16 +12,17 @@ import torch
 
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.checking.child._supervisor import hearing_of_experiments
-from dtensor_rules.checking.infer._draft import ELLIPSIS, WHOLE, Dim, Draft, factors_in
+from dtensor_rules.checking.infer._draft import Draft, factors_in
 from dtensor_rules.checking.oracle._sample import MAX_ELEMENTS, Sample, shape_text
+from dtensor_rules.checking.simulator._trials import LINEAR
 from dtensor_rules.checking.survey._calls import RecordedCall
-from dtensor_rules.checking.survey._conditions import Branch, Test, choice_among
-from dtensor_rules.checking.survey._dependence import dims_of_size, is_opaque
+from dtensor_rules.checking.survey._conditions import Branch, choice_among
 from dtensor_rules.checking.survey._experiments import FAILURES, Behaviour, Experiments
+from dtensor_rules.checking.survey._guards import guards, whole_dims
 from dtensor_rules.checking.survey._report import RuleChoice
 from dtensor_rules.checking.survey._resizing import elements
 from dtensor_rules.checking.verify._coverage import Coverage
-from dtensor_rules.sharding.internals import Parameter, Rule, Signature
+from dtensor_rules.sharding.internals import Rule
 
 _TRIED_HERE = re.compile("rule function|such as padding")
 _MAX_QUOTED = 400
@@ -110,43 +111,15 @@ def verified(coverage: Coverage, sample: Sample) -> list[str]:
     ]
 
 
-def _without_means(draft: Draft) -> Draft:
-    """Keeps whole what a mean is taken over."""
-
-    def names(dims: Sequence[Dim]) -> set[str]:
-        return factors_in(dims) | ({"..."} if ELLIPSIS in dims else set())
-
-    means = [dims for word, dims in draft.results if word == "mean"]
-    averaged = {name for dims in means for name in names(draft.dims) - names(dims)}
-    whole = {it.name for it in draft.mentions if it.clause == "whole"}
-    return draft.with_clause(*(f"whole {name}" for name in sorted(averaged - whole)))
-
-
-def _whole_dims(draft: Draft, sample: Sample) -> list[tuple[str, int]]:
-    """The dims for which the rule says `_`, counted from the end."""
-    found = []
-    for name, tensor in zip(sample.names, sample.tensors, strict=True):
-        dims = draft.operands.get(name, ())
-        if dims.count(ELLIPSIS) < 2 and sample.names.count(name) == 1:
-            split = dims.index(ELLIPSIS) if ELLIPSIS in dims else 0
-            places = (i - (tensor.ndim if i < split else len(dims)) for i in range(len(dims)))
-            found += [(name, at) for at, dim in zip(places, dims, strict=True) if dim == WHOLE]
-    return found
-
-
-def _as_size(parameter: Parameter, case: Case, free_sizes: set[int]) -> Test | None:
-    """For an int that is the size of one dim in every call, and may grow with it."""
-    found_on = case.found_on
-    value = Signature.value(parameter, found_on.args, found_on.kwargs)
-    if type(value) is not int or value not in free_sizes:
-        return None
-    places = dims_of_size(found_on, value)
-    for sample in (call.sample for call in case.calls):
-        own = dims_of_size(sample, Signature.value(parameter, sample.args, sample.kwargs))
-        places = [it for it in places if it in own and sample.names.count(it[0]) == 1]
-    if len({dim for _, dim in places}) != 1:
-        return None
-    return Test(parameter, "extent", places[0][1], found_on.signature.find(places[0][0]))
+def _without(rule: str, choices: set[str]) -> str:
+    """The rule without these linear groups, and with these factors whole."""
+    draft = Draft.of(Rule(rule)).without(*choices)
+    factors = (it.strip("()").split() for it in choices if not it.startswith(LINEAR))
+    names = {name.partition("[")[0] for group in factors for name in group}
+    halos = tuple(f"halo {name}(" for name in names)
+    draft = draft.without(*(clause for clause in draft.clauses if clause.startswith(halos)))
+    names -= {it.name for it in draft.mentions if it.clause == "whole"}
+    return str(Rule(str(draft.with_clause(*(f"whole {name}" for name in sorted(names))))))
 
 
 class Search:
@@ -212,21 +185,23 @@ class Search:
         finally:
             self._seconds_left = deadline - time.monotonic()
 
-    def _search_on(self, call: Call, sample: Sample) -> Case | None:
-        experiments, draws = self._experiments, self._random or call.behaviour.draws
-
+    def _infer(self, sample: Sample, draws: bool) -> tuple[str, list[str]]:
         with self._time_limit():
-            found = experiments.infer(sample, draws)
+            found = self._experiments.infer(sample, draws)
         # Other arguments and padding are tried here, so those caveats do not hold.
         caveats = [it for it in found.caveats if not it.startswith(("Tried only", "mean is"))]
-        draft = Draft.of(found.rule).with_clause(*["random"] * draws)
-        if "mean[" in str(draft) and experiments.ignores_padding(sample, str(Rule(str(draft)))):
-            draft = _without_means(draft)
-            self.notes.append(
-                "It leaves padding out of its mean, which needs a collective function."
-            )
-        rule = str(Rule(str(draft)))
-        if not factors_in(draft.dims) and "..." not in rule:
+        return str(Rule(f"{found.rule}{'; random' * draws}")), caveats
+
+    def _search_on(self, call: Call, sample: Sample) -> Case | None:
+        experiments, draws = self._experiments, self._random or call.behaviour.draws
+        rule, caveats = self._infer(sample, draws)
+        if failure := experiments.on_other_integers(sample, rule):
+            self.notes.append(f"{rule} holds for the call, but not for other integers or padding.")
+            rule, caveats = self._infer(harder := failure[0], draws)
+            for tried in (harder, sample):
+                if failure := experiments.on_other_integers(tried, rule):
+                    rule = _without(rule, failure[1])
+        if not factors_in(Draft.of(Rule(rule)).dims) and "..." not in rule:
             return None
         coverage = experiments.verify(sample, rule)
         if not any(c and " " not in c for trial in coverage.trials for c in trial.choices):
@@ -265,40 +240,17 @@ class Search:
                     self.whole.remove(call)
                     break
 
-    def _guards(self, case: Case) -> Iterator[Test]:
-        """The tests that a call must pass to be like those that the rule has been tried on."""
-        samples = [call.sample for call in case.calls]
-        draft = Draft.of(Rule(case.rule))
-        whole = _whole_dims(draft, case.found_on)
-        depends = self._experiments.dependence(case.found_on, case.rule, whole)
-        self.draws = self.draws or depends.draws
-        # The width of a halo may be that of a filter, which is an operand without the factor.
-        halos = set(re.findall(r"halo (\w+)\([^)]*[1-9]", case.rule))
-        filters = {name for name, dims in draft.operands.items() if halos - factors_in(dims)}
-        for parameter, _ in samples[0].values():
-            name = parameter.name
-            values = [Signature.value(parameter, it.args, it.kwargs) for it in samples]
-            absent = [it is None for it in values]
-            both_flags = len({it for it in values if isinstance(it, bool)}) == 2
-            if name in depends.values and (size := _as_size(parameter, case, depends.free_sizes)):
-                yield size
-            elif (name in depends.values and not both_flags) or any(map(is_opaque, values)):
-                yield Test(parameter, "value")
-            elif all(absent) or (name in depends.absence and not any(absent)):
-                yield Test(parameter, "absence")
-            if name in samples[0].names and isinstance(values[0], list | tuple):
-                # The place of a tensor in its list may have a meaning, as among indices.
-                yield from [] if "zip" in draft.clauses else [Test(parameter, "ndim")]
-            fixed = {*depends.sizes, *(whole if name in filters else ())}
-            yield from (Test(parameter, "size", dim) for own, dim in sorted(fixed) if own == name)
-
     def choice(self, calls: Sequence[RecordedCall]) -> RuleChoice:
         branches = []
         for case in self.cases:
+            samples, whole = [it.sample for it in case.calls], whole_dims(case.rule, case.found_on)
             with next(iter(case.calls)).recorded.settings.applied():
-                guards = list(dict.fromkeys(self._guards(case)))
-            branches.append(Branch(case.rule, [call.sample for call in case.calls], guards))
+                depends = self._experiments.dependence(case.found_on, case.rule, whole)
+            self.draws = self.draws or depends.draws
+            branches.append(
+                Branch(case.rule, samples, guards(case.rule, case.found_on, samples, depends))
+            )
         served = {call.recorded for case in self.cases for call in case.calls}
         rest = [call for call in calls if call not in served]
-        whole = whole_rule(rest or calls, self.draws)
-        return choice_among(branches, [call.sample for call in rest], whole)
+        default = whole_rule(rest or calls, self.draws)
+        return choice_among(branches, [call.sample for call in rest], default)

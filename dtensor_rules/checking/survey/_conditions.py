@@ -1,6 +1,5 @@
 """Writes the conditions of a rule function: for which calls each rule holds."""
 
-import enum
 import keyword
 import math
 import re
@@ -11,10 +10,12 @@ from typing import Any
 import torch
 
 from dtensor_rules.checking.oracle._sample import Sample
+from dtensor_rules.checking.survey._calls import is_plain_data
 from dtensor_rules.checking.survey._report import RuleChoice, quoted
+from dtensor_rules.checking.survey._strategies import lists_with_masks
 from dtensor_rules.sharding.internals import Parameter, Signature
 
-_USED_NAMES = ("getattr", "str", "torch")
+_USED_NAMES = ("getattr", "repr", "torch")
 
 
 def _spelled(parameter: Parameter) -> str:
@@ -44,6 +45,7 @@ class Test:
     aspect: str
     dim: int = 0
     of: Parameter | None = None  # for the aspect "extent": the tensor whose size an int is
+    limit: int = 0  # for the aspect "limit": the largest size of the dim
 
     def on(self, sample: Sample) -> str:
         """A condition that holds for this call, and for no call that differs in the aspect."""
@@ -56,22 +58,22 @@ class Test:
             if len(shape) >= -self.dim and shape[self.dim] == value:
                 tensor = _spelled(self.of)
                 return f"{tensor}.ndim == {len(shape)} and {name} == {tensor}.shape[{self.dim}]"
+        if self.aspect == "limit" and getattr(value, "ndim", 0) >= -self.dim:
+            return f"{name}.ndim == {value.ndim} and {name}.shape[{self.dim}] <= {self.limit}"
         if self.aspect in ("value", "extent"):
             return _about_value(name, value)
         if self.aspect == "absence":
             return f"{name} is not None"
-        return _about_tensors(name, value, self.aspect, self.dim)
+        return _about_tensors(name, value, self.aspect.replace("limit", "size"), self.dim)
 
 
 def _about_value(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return name if value else f"not {name}"
-    if isinstance(value, enum.Enum):
-        return f"str({name}) == {quoted(str(value))}"
     if (literal := _literal(value)) is not None:
         return f"{name} == {literal}"
-    if isinstance(value, float):
-        return f"str({name}) == {quoted(str(value))}"
+    if is_plain_data(value):
+        return f"repr({name}) == {quoted(repr(value))}"
     return f"{name} is not None"
 
 
@@ -177,6 +179,12 @@ def choice_among(branches: Sequence[Branch], rest: Sequence[Sample], whole: str)
 
 def exemption(accepted: Sequence[Sample], refused: Sequence[Sample]) -> str | None:
     """A lambda that is true for the `accepted` calls, and false for the `refused` ones."""
+    if len(masked := {name for sample in refused for name in lists_with_masks(sample)}) == 1:
+        (name,) = masked
+        if all(map(lists_with_masks, refused)):
+            return f"lambda {name}: all(t is None or t.dtype != torch.bool for t in {name})"
+    if not accepted:
+        return None
     tests = _separating(Branch("", accepted, ()), refused)
     condition = _condition(accepted, tests, [*accepted, *refused])
     return f"lambda {', '.join(_parameters(tests))}: {condition}" if tests else None

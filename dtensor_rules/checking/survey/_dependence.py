@@ -1,7 +1,9 @@
 """Tries a rule on calls that the run has not made, to find which arguments it depends on."""
 
 import enum
-from collections.abc import Collection, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,45 +11,38 @@ import torch
 
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.checking.child._experiments import guessed, has_autograd
-from dtensor_rules.checking.infer._draft import Draft
+from dtensor_rules.checking.infer._draft import Dim, Draft
 from dtensor_rules.checking.oracle._randomness import draws_numbers
 from dtensor_rules.checking.oracle._sample import Sample, is_inexact
 from dtensor_rules.checking.simulator._harness import Harness
-from dtensor_rules.checking.survey._quick import reference_for, splits_if_right, with_fresh_values
+from dtensor_rules.checking.survey._quick import (
+    is_right_along,
+    reference_for,
+    splits_if_right,
+    with_fresh_values,
+)
 from dtensor_rules.checking.survey._resizing import lengthened
-from dtensor_rules.sharding.internals import Parameter, Signature
+from dtensor_rules.sharding.internals import Parameter, Rule, Signature
 
 _MAX_ELEMENTS_VARIED = 8
+_MANY_STEPS = 1024
 _USUAL_PADDING = (-100, -1, 0)
 
 
-def _other_ints(value: int) -> list[int]:
-    return [
-        it for it in dict.fromkeys((value + 1, value - 1, 0, 1, 2, -1, 2 * value)) if it != value
-    ]
-
-
-def _is_int_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, int) for item in value)
-
-
 def _other_values(value: Any) -> Iterator[Any]:
+    """A number may be a mode, a threshold or a sentinel, and a power of 1 is linear."""
+    others: Iterable[Any] = ()
     if isinstance(value, bool):
-        yield not value
+        others = [not value]
     elif type(value) is int:
-        yield from _other_ints(value)
+        others = value + 1, value - 1, 0, 1, 2, -1, 2 * value, value + _MANY_STEPS
     elif type(value) is float:
-        # A power of 1 is linear, and a large limit may never be reached.
-        yield from [0.5] if value == 0 else [2 * value, *[0.5] * (abs(value) > 1)]
-    elif _is_int_list(value):
+        others = 0.5, 2 * value, 0.0, -value
+    yield from (other for other in dict.fromkeys(others) if other != value)
+    if isinstance(value, list | tuple) and type(value) in (list, tuple, torch.Size):
         for i, item in enumerate(value[:_MAX_ELEMENTS_VARIED]):
-            for other in [not item] if isinstance(item, bool) else _other_ints(item)[:2]:
+            for other in itertools.islice(_other_values(item), 2):
                 yield type(value)([*value[:i], other, *value[i + 1 :]])
-
-
-def is_opaque(value: Any) -> bool:
-    """Whether other values may select another computation, and none can be made up."""
-    return isinstance(value, str | enum.Enum) or (_is_int_list(value) and not value)
 
 
 def _variants(sample: Sample, named: Collection[str]) -> Iterator[tuple[Parameter, bool, Sample]]:
@@ -80,17 +75,53 @@ def _with_longer_dims(
             yield list(dims), sample.with_tensors(tensors)
 
 
-def _with_padding(sample: Sample) -> Iterator[Sample]:
-    """A loss may leave a target out of its mean that no argument names, and the call lacks."""
-    for padding in _USUAL_PADDING:
-        tensors = []
-        for tensor in sample.tensors:
-            targets = not is_inexact(tensor) and tensor.dtype in (torch.int32, torch.int64)
-            padded = tensor.contiguous().clone()
-            if targets and tensor.numel() > 1:
-                padded.view(-1)[: max(1, tensor.numel() // 3)] = padding
-            tensors.append(padded)
-        yield sample.with_tensors(tensors)
+def other_integers(sample: Sample, rule: str) -> Iterator[Sample]:
+    """Values of the integer tensors that the call lacks, and that a real run may well have."""
+    draft = Draft.of(Rule(rule))
+    in_blocks = {name for name, dims in draft.operands.items() if any(map(_has_number, dims))}
+
+    def changed(change: Callable[[str, torch.Tensor], torch.Tensor | None]) -> Iterator[Sample]:
+        pairs = list(zip(sample.names, sample.tensors, strict=True))
+        made = [
+            None if is_inexact(tensor) or not tensor.numel() else change(name, tensor)
+            for name, tensor in pairs
+        ]
+        if any(it is not None for it in made):
+            tensors = [
+                old if new is None else new for new, old in zip(made, sample.tensors, strict=True)
+            ]
+            yield sample.with_tensors(tensors)
+
+    def padded(padding: int, share: int, _: str, tensor: torch.Tensor) -> torch.Tensor | None:
+        if tensor.dtype not in (torch.int32, torch.int64) or tensor.numel() < 2:
+            return None
+        flat = tensor.flatten().clone()
+        flat[: max(1, len(flat) // share)] = padding
+        return flat.view(tensor.shape)
+
+    def shifted(name: str, tensor: torch.Tensor) -> torch.Tensor | None:
+        for dim, size in enumerate(tensor.shape if name in in_blocks else ()):
+            tensor = tensor.index_select(dim, (torch.arange(size, device=tensor.device) - 1).relu())
+        return tensor if name in in_blocks else None
+
+    def stepped(_: str, tensor: torch.Tensor) -> torch.Tensor | None:
+        if tensor.numel() != 1:
+            return None
+        return ~tensor if tensor.dtype == torch.bool else tensor + 1
+
+    # A loss may leave a target out of its mean that no argument names.
+    if "mean[" in rule and any(map(is_inexact, sample.tensors)):
+        for padding, share in itertools.product(_USUAL_PADDING, (3, 1 << 30)):
+            yield from changed(functools.partial(padded, padding, share))
+    # Documents of equal lengths look like blocks, and short ones like a window.
+    yield from changed(shifted)
+    if in_blocks or any(clause.startswith("halo") for clause in draft.clauses):
+        yield from changed(lambda _, tensor: tensor.amax().expand_as(tensor).clone())
+    yield from changed(stepped)  # a lone number may be a mode or an offset
+
+
+def _has_number(dim: Dim) -> bool:
+    return any(type(part) is int for part in dim.parts)
 
 
 class _Verdict(enum.Enum):
@@ -150,9 +181,10 @@ def dependence_of(harness: Harness, whole: Collection[tuple[str, int]]) -> Depen
             found.sizes.update(dims)
     # A kernel that trusts its arguments takes sizes that do not fit each other. Only a number in
     # the rule can be to blame for that, as it may be one of the sample's sizes.
-    has_numbers = any(type(it) is int for dim in Draft.of(rule.rule).dims for it in dim.parts)
-    for size, other in lengthened(sample):
-        verdict, _ = _verdict(harness, other, fresh_only=True)
+    has_numbers = any(map(_has_number, Draft.of(rule.rule).dims))
+    for size, longer in lengthened(sample):
+        verdicts = (_verdict(harness, other, fresh_only=True)[0] for other in longer)
+        verdict = next((it for it in verdicts if it is not _Verdict.REFUSED), _Verdict.REFUSED)
         if verdict is _Verdict.RIGHT:
             found.free_sizes.add(size)
         elif verdict is _Verdict.WRONG or (verdict is _Verdict.MISFIT and has_numbers):
@@ -165,8 +197,18 @@ def dims_of_size(sample: Sample, size: int) -> list[tuple[str, int]]:
     return [(name, dim) for name, t in pairs for dim in range(-t.ndim, 0) if t.shape[dim] == size]
 
 
-def ignores_padding(harness: Harness) -> bool:
-    """Whether the rule is wrong once some targets are set to a usual padding."""
-    if not harness.may_hold_padding(harness.options().rule.combines):
-        return False
-    return any(_verdict(harness, it)[0] is _Verdict.WRONG for it in _with_padding(harness.sample))
+def failing_on_other_integers(harness: Harness) -> tuple[int, set[str]] | None:
+    """The first of `other_integers` that the rule is wrong for, and the choices to blame."""
+
+    def failing(sample: Sample) -> set[str]:
+        def run() -> set[str]:
+            if (given := reference_for(harness.given, sample)) is None:
+                return set()
+            changed = harness.with_references([given])
+            return {it for it in changed.options().choices if not is_right_along(changed, it)}
+
+        return guessed(run, set())
+
+    found = list(map(failing, other_integers(harness.sample, str(harness.target.rule))))
+    first = next((i for i, choices in enumerate(found) if choices), None)
+    return None if first is None else (first, set().union(*found))

@@ -23,12 +23,15 @@ from dtensor_rules.checking.survey._cases import (
 )
 from dtensor_rules.checking.survey._conditions import exemption
 from dtensor_rules.checking.survey._experiments import FAILURES, Experiments
+from dtensor_rules.checking.survey._guards import unknown_objects
 from dtensor_rules.checking.survey._report import RuleChoice, SurveyedKernel
 from dtensor_rules.doctor._diagnose import diagnose
 from dtensor_rules.doctor._finding import Finding
+from dtensor_rules.doctor._guard import is_raw_access
 from dtensor_rules.doctor._repair import is_repaired
 from dtensor_rules.sharding.internals import callee_of, rules
 
+_PASSED_A_FUNCTION = "It is passed a function or a module, whose kernels are surveyed instead."
 _SHIPPED_CALLS_TRIED = 3  # those rules have tests of their own
 
 
@@ -45,6 +48,7 @@ class Examination:
     recorded: Sequence[RecordedCall]
     dropped: int
     saw_backward: bool
+    has_kernels_inside: bool
 
     def __post_init__(self) -> None:
         self._op, self._subject = self.kernel.op, self.kernel.subject
@@ -70,9 +74,7 @@ class Examination:
         if self.kernel.refusal:
             message = f"DTensor cannot run these calls: {self.kernel.refusal}"
             report.findings = [Finding(report.name, "strategy-fails", "warning", message, "")]
-            if self.kernel.accepted:
-                samples = [call.sample for call in self.recorded]
-                report.unless = exemption(self.kernel.accepted, samples)
+            report.unless = exemption(self.kernel.accepted, [it.sample for it in self.recorded])
         return report
 
     def unchecked(self, why: str) -> SurveyedKernel:
@@ -97,13 +99,12 @@ class Examination:
             return replace(report, status="known", basis=["DTensor has a strategy for it."])
         if self._subject in rules():
             return None
+        if self.has_kernels_inside and self._takes_callable():
+            return replace(report, status="open", basis=[_PASSED_A_FUNCTION])
         leaves = [
             (call.sample, tree_leaves((call.sample.args, call.sample.kwargs)))
             for call in self.recorded
         ]
-        if op is None and any(callable(leaf) for _, found in leaves for leaf in found):
-            why = "It is passed a function or a module, so the kernels inside are surveyed instead."
-            return replace(report, status="open", basis=[why])
         if any(len(it.tensors) < sum(map(torch.is_tensor, found)) for it, found in leaves):
             why = (
                 "It takes tensors in a dict or a nested list. Pass them as arguments or flat lists."
@@ -172,6 +173,11 @@ class Examination:
         report = self._with_own_rule(self.blank(), basis)
         return replace(report, status="shipped", module=module, unless=None)
 
+    def _takes_callable(self) -> bool:
+        """As a checkpoint does."""
+        samples = (call.sample for call in self.recorded if self._op is None)
+        return any(callable(leaf) for it in samples for leaf in tree_leaves((it.args, it.kwargs)))
+
     def has_rule(self) -> bool:
         return self._subject in rules()
 
@@ -194,6 +200,9 @@ class Examination:
         if "autograd-no-redispatch" in codes:
             why = "It takes a DTensor's data pointer before any rule can act. Mend that first."
             return replace(report, status="none", basis=[why])
+        is_raw = any(is_raw_access(finding.message) for finding in found)
+        if self._takes_callable() and not is_raw:
+            return replace(report, status="open", findings=[], basis=[_PASSED_A_FUNCTION])
         needs_rule = self.on_shards and codes & {"catch-all", "suspected-catch-all", "missing-rule"}
         if self._op is not None and calls and not (self.kernel.reached or needs_rule):
             why = "It only calls other ops, which are surveyed instead."
@@ -209,7 +218,13 @@ class Examination:
         mutates = frozenset() if self._is_aten else writes - self.kernel.signature.mutated
         experiments = Experiments(self._subject, self.on_shards, mutates)
         # The rule for an op that has a strategy also gets forms that nothing has been tried on.
-        searched = [] if self.kernel.refusal else calls
+        unknown = [name for call in calls for name in unknown_objects(call.sample)]
+        searched = [] if self.kernel.refusal or unknown else calls
+        if unknown:
+            problems.append(
+                f"{unknown[0]} is an object that no rule function can compare. If every value of "
+                "it allows a split, find that with infer."
+            )
         search = Search(experiments, searched, is_tagged_random(self._first, self._op))
         rule = search.choice(self.recorded)
         repairs = self._op is not None and (self._is_catch_all or bool(mutates))

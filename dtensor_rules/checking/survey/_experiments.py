@@ -24,7 +24,12 @@ from dtensor_rules.checking.simulator._trials import Trial
 from dtensor_rules.checking.simulator._violation import violation
 from dtensor_rules.checking.survey import _resizing
 from dtensor_rules.checking.survey._calls import Subject
-from dtensor_rules.checking.survey._dependence import Dependence, dependence_of, ignores_padding
+from dtensor_rules.checking.survey._dependence import (
+    Dependence,
+    dependence_of,
+    failing_on_other_integers,
+    other_integers,
+)
 from dtensor_rules.checking.survey._quick import (
     reference_for,
     splits_if_right,
@@ -174,8 +179,11 @@ class Experiments:
         """`whole` has the dims for which the rule says `_`."""
         return self._ask(sample, functools.partial(dependence_of, whole=whole), rule)
 
-    def ignores_padding(self, sample: Sample, rule: str) -> bool:
-        return self._ask(sample, ignores_padding, rule)
+    def on_other_integers(self, sample: Sample, rule: str) -> tuple[Sample, set[str]] | None:
+        """A sample with other integers that the rule is wrong for, and the choices to blame."""
+        others = list(other_integers(sample, rule))
+        found = self._ask(sample, failing_on_other_integers, rule) if others else None
+        return None if found is None else (others[found[0]], found[1])
 
     def dtensor_runs(self, sample: Sample, whole_rule: str) -> bool:
         """Whether DTensor, which derives some strategies from decompositions, gets the op right."""

@@ -22,6 +22,11 @@ def telling_trials(options: Options) -> list[Trial]:
     return trials or [options.replicated()]
 
 
+def is_right_along(harness: Harness, choice: str) -> bool:
+    trials = [it for it in telling_trials(harness.options()) if it.choices == (choice,)]
+    return harness.first_failure(trials) is None
+
+
 def splits_if_right(harness: Harness) -> int | None:
     """How many factors the rule splits, or None if it is wrong or does not fit."""
     try:

@@ -16,7 +16,7 @@ from dtensor_rules.checking.oracle._sample import Sample, is_inexact
 SMALL = 1 << 14  # elements, below which a smaller sample saves no time
 _SHORT = 16  # a dim that is no longer than this stays
 _GROWN = 3
-_LONG = 260
+LONG = 260
 _MAX_LENGTHENED = 1 << 19  # elements
 _MAX_GROUPS = 24
 
@@ -49,7 +49,7 @@ class Resize:
                 # Offsets keep their two ends.
                 part = part[torch.linspace(0, size - 1, length, device=part.device).round().long()]
             elif length > size:
-                part = torch.cat([part] * (length // size), dim)
+                part = part.index_select(dim, torch.arange(length, device=part.device) % size)
             else:
                 part = part.narrow(dim, 0, length)
         if _holds_positions(tensor):
@@ -81,14 +81,21 @@ class Resize:
         return made
 
 
-def lengthened(sample: Sample) -> Iterator[tuple[int, Sample]]:
-    """For each short size, the sample with those dims longer than usual blocks and windows are."""
+def lengthened(sample: Sample) -> Iterator[tuple[int, Iterator[Sample]]]:
+    """For each short size, the sample with those dims longer than usual blocks and windows are,
+    as far as it stays small: at an odd length and, in case the kernel refuses that, at a multiple.
+    """
     sizes = {size: size for size in _sizes(sample)}
-    for size in sorted(it for it in sizes if 1 < it < _LONG):
-        times = _LONG // size + 1
-        grown = (t.numel() * times ** t.shape.count(size) for t in sample.tensors)
-        if sum(grown) <= _MAX_LENGTHENED:
-            yield size, Resize(sizes | {size: size * times}, ints=True).applied(sample)
+    for size in sorted(it for it in sizes if 1 < it < LONG):
+        times = LONG // size + 1
+        while (
+            sum(t.numel() * times ** t.shape.count(size) for t in sample.tensors) > _MAX_LENGTHENED
+            and times > 1
+        ):
+            times //= 2
+        if times > 1:
+            longer = [sizes | {size: it} for it in dict.fromkeys((size * times | 1, size * times))]
+            yield size, (Resize(it, ints=True).applied(sample) for it in longer)
 
 
 def _halved(sample: Sample, sizes: Mapping[int, int], group: tuple[int, ...]) -> dict[int, int]:

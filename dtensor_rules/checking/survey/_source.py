@@ -47,7 +47,7 @@ class _Writer:
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self.imports = {_OURS: ""}  # each with its comment
         self.sections: list[list[str]] = []
-        self._taken = {*taken, "dr", "torch", "dtensor_rules", "getattr", "str"}
+        self._taken = {*taken, "dr", "torch", "dtensor_rules", "getattr", "repr"}
 
     def _fresh(self, wish: str) -> str:
         stem = name = re.sub(r"\W", "_", wish)

@@ -14,10 +14,17 @@ from dtensor_rules.sharding.internals import REPLICATED, Args, Kwargs, kernel_an
 
 _CONVOLUTIONS = ("aten::convolution", "aten::convolution_backward")
 _BY_CHANNELS = "its handler fails on an input that is split by channels, as batch norm leaves it"
+_MASKS = "its strategy takes a mask for a tensor of indices"
 
 
 def _without_data(value: object) -> object:
     return torch.empty_like(value, device="meta") if isinstance(value, torch.Tensor) else value
+
+
+def lists_with_masks(sample: Sample) -> set[str]:
+    """The lists of indices that hold a mask."""
+    pairs = zip(sample.names, sample.tensors, strict=True)
+    return {name for name, tensor in pairs if name == "indices" and tensor.dtype == torch.bool}
 
 
 class StrategyProbe:
@@ -39,6 +46,8 @@ class StrategyProbe:
         return self._refusals[key]
 
     def _ask(self, sample: Sample, op: OpOverload) -> str:
+        if lists_with_masks(sample):
+            return _MASKS
         mesh = simulated_mesh(sample.device.type, (2,), 0)
         with torch.no_grad():
             with outside_modes():

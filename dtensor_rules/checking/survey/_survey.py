@@ -54,9 +54,9 @@ def _reports(recorder: Recorder) -> dict[Subject, SurveyedKernel]:
             calls = list(kernel.calls(opened))
             if len(calls) > examined.get(subject, 0):
                 examined[subject] = len(calls)
-                due.append(
-                    Examination(kernel, calls, kernel.dropped(opened), recorder.saw_backward)
-                )
+                inside = any(it.runs_inside(subject) for it in recorder.kernels.values())
+                dropped = kernel.dropped(opened)
+                due.append(Examination(kernel, calls, dropped, recorder.saw_backward, inside))
         if not due:
             return {it: found for it in recorder.kernels if (found := reports.get(it))}
         reports |= {it.kernel.subject: it.at_a_glance() for it in due}
@@ -124,7 +124,7 @@ class Survey:
         counts = Counter(kernel.status for kernel in kernels)
         parts = ", ".join(f"{counts[it]} {text}" for it, text in _COUNTED.items() if counts[it])
         summary = [f"{len(kernels)} kernel{'s' * (len(kernels) != 1)}: {parts}."] * bool(kernels)
-        summary += ["Nothing new: DTensor can run all that this run has called."] * self.ok
+        summary += ["Nothing new: every kernel that was met has a rule or a strategy."] * self.ok
         summary += [_NO_BACKWARD] * (not self._saw_backward)
         return "\n\n".join([*map(str, kernels), "\n".join(summary)])
 
