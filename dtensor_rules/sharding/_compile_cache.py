@@ -16,6 +16,7 @@ import torch.compiler.config
 from dtensor_rules._compat import tracing
 
 _OWN_TAG = re.compile(r"\|dtensor_rules:\w+")
+_REVISION = 1  # rises when graphs that an older release has cached must not be used
 
 _registered: dict[str, str] = {}
 _resolved: set[str] = set()  # what rule functions have returned while tracing
@@ -25,7 +26,7 @@ _traced = False
 def _retag() -> None:
     distributed = torch.distributed
     rank = distributed.get_rank() if distributed.is_initialized() else None
-    state = repr((sorted(_registered.items()), sorted(_resolved), rank))
+    state = repr((_REVISION, sorted(_registered.items()), sorted(_resolved), rank))
     digest = hashlib.sha256(state.encode(errors="backslashreplace")).hexdigest()[:24]
     config = torch.compiler.config
     config.cache_key_tag = f"{_OWN_TAG.sub('', config.cache_key_tag)}|dtensor_rules:{digest}"
@@ -47,6 +48,7 @@ def note_trace(resolved: str | None) -> None:
         _resolved.add(resolved)
     _retag()
     if "torch._dynamo" in sys.modules:
-        from dtensor_rules._compat import dynamo
+        from dtensor_rules._compat import dynamo, merging
 
         dynamo.guard_global_sizes()
+        merging.keep_collectives_apart()

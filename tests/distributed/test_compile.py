@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import Partial, Replicate, Shard
@@ -325,3 +327,38 @@ def test_the_disk_cache_follows_what_a_collective_function_traces_to(mesh, share
         result = torch.compile(lambda x: outer(x), fullgraph=True)(dx)
         result.backward(dx.detach())
         assert_same(result if changed == "forward" else dx.grad, torch.full((2,), expected))
+
+
+def collectives_in_forward(function, *args):
+    """The results, and how many collectives are left in the graph that computes them."""
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)
+    results = torch.compile(function, backend=backend, fullgraph=True)(*args)
+    return results, sum("functional.all_" in str(node.target) for node in graphs[0].graph.nodes)
+
+
+def test_collectives_that_look_alike_on_one_rank_are_not_merged(mesh):
+    """torch merges no views of a result, but it does merge the copies that one rank pads."""
+    kernel = Kernel("running(Tensor x, int power) -> Tensor", lambda x, power: (x**power).cumsum(0))
+    dr.register(kernel.op, "x[_ n] -> [_ n]")
+
+    def both(x, weight):
+        x = x * 2
+        return kernel.op(x, 2) * weight, kernel.op(x, 3) * weight, x
+
+    x, weight = randn(7, 6), randn(1)
+    parts = spread(x, mesh, Shard(0)), spread(weight, mesh, R, grad=True)
+    found, count = collectives_in_forward(both, *parts)
+    assert count == 2
+    assert_same(found, both(x, weight))
+
+    def without_a_rule(x):
+        return x.full_tensor() * x.full_tensor()
+
+    x = spread(randn(4, 3), mesh, Shard(0), grad=True)
+    assert collectives_in_forward(without_a_rule, x)[1] == 1
