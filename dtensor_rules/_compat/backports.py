@@ -1,14 +1,15 @@
 """Cures faults of torch, most of them gone in 2.13, so that it can use our results and functions.
 
-Each makes a call work that would raise or be wrong, and changes no other.
+Each makes a call work that would raise, hang or be wrong, and changes no other's values.
 """
 
 import functools
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Placement, Shard, _decompositions
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.tensor._ops import single_dim_strategy
 from torch.torch_version import TorchVersion
 
 _NEEDED = TorchVersion(torch.__version__) < "2.13"
@@ -42,6 +43,31 @@ def _gather_contiguously() -> None:
     setattr(Shard, unpad.__name__, without_gaps)
 
 
+def _order_of(placement: Placement | None) -> tuple[bool, bool, str]:
+    """Shards come first and replicas last, as they mostly do in a set."""
+    if placement is None:
+        return False, False, ""
+    return placement.is_replicate(), placement.is_partial(), repr(placement)
+
+
+def _break_ties_alike() -> None:
+    """DTensor lists strategies in the order of a set of placements, and takes the first of the
+    cheapest. A Partial's hash is that of a string, which differs from one process to the next."""
+    derived: Any = _decompositions.DecompShardingStrategy
+    candidates = derived._get_candidate_placements
+    fill = single_dim_strategy._fill_single_dim_strategy_placeholders
+
+    def sorted_candidates(*args: Any, **kwargs: Any) -> Any:
+        return sorted(candidates(*args, **kwargs), key=lambda it: list(map(_order_of, it)))
+
+    def fill_in_order(placements: Any, *args: Any, **kwargs: Any) -> Any:
+        in_order: Any = sorted(placements, key=_order_of)
+        return fill(in_order, *args, **kwargs)
+
+    setattr(derived, candidates.__name__, staticmethod(sorted_candidates))
+    setattr(single_dim_strategy, fill.__name__, fill_in_order)
+
+
 @functools.cache
 def let_instances_hold(descriptor: type) -> None:
     """Dynamo looks for any attribute that has a `__get__` in the class, even an instance's own."""
@@ -65,5 +91,6 @@ def let_instances_hold(descriptor: type) -> None:
 
 def apply() -> None:
     _move_packed_shards()
+    _break_ties_alike()
     if _NEEDED:
         _gather_contiguously()

@@ -19,7 +19,14 @@ from dtensor_rules import _C
 from dtensor_rules._compat import operators, strategies
 from dtensor_rules._compat.strategies import has_strategy
 from dtensor_rules.sharding import _compile_cache, _registry
-from tests.distributed.support import assert_same, collectives, in_form, randn, spread
+from tests.distributed.support import (
+    assert_same,
+    assert_same_on_all_ranks,
+    collectives,
+    in_form,
+    randn,
+    spread,
+)
 
 PACKAGE = "dtensor_rules.contrib.aten"
 aten = torch.ops.aten
@@ -262,6 +269,29 @@ class TestWithRules:
         for it in (found, expected):
             it.unfold(1, 2, 3).mul_(2)
         assert_same(found, expected)
+
+    @on_two_ranks
+    def test_unfolds_compiled_where_one_rank_pads_its_shard(self, mesh):
+        def windows(x):
+            return x.unfold(1, 2, 2), x.unfold(2, 3, 3), x.unfold(1, 3, 1)
+
+        x = randn(5, 7, 6)
+        assert_same(in_form(windows, "fullgraph")(spread(x, mesh, S1, grad=True)), windows(x))
+
+    @on_two_ranks
+    def test_a_derived_strategy_does_not_depend_on_a_ranks_hashes(self, mesh, monkeypatch):
+        def weight_norm(v, g):
+            return aten._weight_norm_interface(v, g)[0]
+
+        v, g = randn(4, 7, 6), randn(4, 1, 1)
+        with monkeypatch.context() as patch:
+            # In a set, one rank has a Partial before a Replicate and the other after it.
+            patch.setattr(Partial, "__hash__", lambda _: 7 * mesh.get_local_rank())
+            _clear_sharding_prop_cache()
+            found = weight_norm(spread(v, mesh, Partial()), spread(g, mesh, R))
+        _clear_sharding_prop_cache()
+        assert_same_on_all_ranks(str(found.placements))
+        assert_same(found, weight_norm(v, g))
 
     @on_two_ranks
     def test_an_index_of_size_one_does_not_broadcast(self, mesh):
