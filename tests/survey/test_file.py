@@ -38,6 +38,8 @@ def test_an_inherited_model_runs_on_two_ranks_with_the_file(tmp_path):
     kernels = json.loads(first.stdout)["kernels"]
     whole = {it["name"] for it in kernels if it["status"] != "split"}
     assert len(kernels) == 21
+    if not torch.accelerator.is_available():  # forks then have autograd, and can vary this float
+        assert {it["name"]: it["rule"] for it in kernels}["tests.survey.kernels.Attend"][0] == "x"
     assert whole == {"inherited::rank_of", "tests.survey.kernels.Loss", "aten::index.Tensor"}
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
     ranks = python(tmp_path, *launcher, "--nproc-per-node=2", script, "rules.py")

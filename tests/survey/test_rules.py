@@ -8,6 +8,8 @@ import torch
 from torch.nn import functional as F
 
 import dtensor_rules as dr
+from dtensor_rules.checking.child import _experiments
+from dtensor_rules.checking.survey import _workers
 from tests.survey.support import function_of, op_of, rule_for, surveyed
 
 WHOLE = "x[...] -> [...]; whole"
@@ -44,19 +46,27 @@ def test_arguments_that_would_break_the_rule_keep_everything_whole():
         assert rule_for(kernel, **seen | change) == f"{WHOLE}; random"
 
 
-def test_a_flag_of_the_backward_pass_alone_counts():
-    class Scaled(torch.autograd.Function):
+@pytest.mark.parametrize("forks_have_autograd", [True, False])
+def test_an_argument_of_the_backward_pass_alone_counts(monkeypatch, forks_have_autograd):
+    """On a machine with a GPU they have none after a backward pass."""
+
+    class Centered(torch.autograd.Function):
         @staticmethod
-        def forward(ctx, x, normalize):
-            ctx.normalize = normalize
+        def forward(ctx, x, share):
+            ctx.share = share
             return 2 * x
 
         @staticmethod
         def backward(ctx, grad):
-            return 2 * grad / (grad.norm() if ctx.normalize else 1), None
+            return 2 * grad - ctx.share * grad.mean(0), None
 
-    kernel = only_kernel(lambda: Scaled.apply(torch.randn(6, 4), False))
-    assert rule_for(kernel, normalize=False) != WHOLE == rule_for(kernel, normalize=True)
+    if not forks_have_autograd:
+        for module in (_experiments, _workers):
+            monkeypatch.setattr(module, "autograd_runs", lambda: False)
+    x = torch.randn(6, 4, requires_grad=True)
+    kernel = only_kernel(lambda: Centered.apply(x, 0.0).sum().backward())
+    assert rule_for(kernel, x=x, share=0.0) != WHOLE == rule_for(kernel, x=x, share=1.0)
+    assert "gradients of x" in kernel.basis[0]
 
 
 def test_one_key_head_says_nothing_of_several():

@@ -22,7 +22,7 @@ from dtensor_rules.checking.survey._quick import (
     with_fresh_values,
 )
 from dtensor_rules.checking.survey._resizing import lengthened
-from dtensor_rules.sharding.internals import Parameter, Rule, Signature
+from dtensor_rules.sharding.internals import Parameter, Rule
 
 _MAX_ELEMENTS_VARIED = 8
 _MANY_STEPS = 1024
@@ -168,13 +168,12 @@ def dependence_of(harness: Harness, whole: Collection[tuple[str, int]]) -> Depen
         found.draws |= draws
         return verdict in (_Verdict.WRONG, _Verdict.MISFIT)
 
-    # A flag may change just the backward pass, which some children cannot run.
-    blind = harness.target.op is None and not has_autograd()
+    # An argument may change just the backward pass, which some children cannot run.
+    blind = (harness.target.op is None or rule.is_positional) and not has_autograd()
     named = {it.parameter.name for it in rule.integers if it.element is None}
     for parameter, absent, other in _variants(sample, named):
         names = found.absence if absent else found.values
-        is_flag = isinstance(Signature.value(parameter, other.args, other.kwargs), bool)
-        if parameter.name not in names and (breaks(other) or (blind and is_flag)):
+        if parameter.name not in names and (breaks(other) or blind):
             names.add(parameter.name)
     for dims, other in _with_longer_dims(sample, whole):
         if found.sizes.isdisjoint(dims) and breaks(other):

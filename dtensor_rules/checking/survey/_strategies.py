@@ -4,9 +4,10 @@ from collections.abc import Hashable
 
 import torch
 
-from dtensor_rules._compat import strategies
+from dtensor_rules._compat import dispatcher, strategies
 from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules._compat.simulation import outside_modes, simulated_mesh, tree_map
+from dtensor_rules.checking.child._experiments import autograd_runs
 from dtensor_rules.checking.oracle._sample import Sample
 from dtensor_rules.checking.simulator._placing import as_dtensor
 from dtensor_rules.checking.survey._calls import flags_of
@@ -34,6 +35,12 @@ class StrategyProbe:
         self._refusals: dict[tuple[OpOverload, Hashable], str] = {}
         self.accepted: dict[OpOverload, list[Sample]] = {}  # on the meta device
         self._met_batch_norm = False
+        # Without a GPU, a fake mode installs a stand-in for one. If autograd's engine started
+        # after that, it would start a thread for it, and then refuse to run in forks.
+        if not torch.accelerator.is_available():
+            with torch.inference_mode(False):
+                autograd_runs()
+        dispatcher.allow_fake_modes_on_threads()
 
     def refusal(self, op: OpOverload, args: Args, kwargs: Kwargs) -> str:
         """For a call on plain tensors. Empty if DTensor can run it."""

@@ -50,7 +50,7 @@ class _Word(enum.Enum):
 
 def _runs_here(examination: Examination) -> bool:
     """A fork lacks the GPU, its parent's threads, and at times autograd."""
-    if not examination.on_cpu or not autograd_runs():
+    if not examination.on_cpu or (examination.on_shards and not autograd_runs()):
         return False
     call = min(examination.recorded, key=lambda it: elements(it.sample))
     args, kwargs = call.sample.arguments([tensor.clone() for tensor in call.sample.tensors])
