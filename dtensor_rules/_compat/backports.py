@@ -3,13 +3,13 @@
 Each makes a call work that would raise, hang or be wrong, and changes no other's values.
 """
 
+import contextlib
 import functools
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Placement, Shard, _decompositions
+from torch.distributed.tensor import Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.distributed.tensor._ops import single_dim_strategy
 from torch.torch_version import TorchVersion
 
 _NEEDED = TorchVersion(torch.__version__) < "2.13"
@@ -53,6 +53,9 @@ def _order_of(placement: Placement | None) -> tuple[bool, bool, str]:
 def _break_ties_alike() -> None:
     """DTensor lists strategies in the order of a set of placements, and takes the first of the
     cheapest. A Partial's hash is that of a string, which differs from one process to the next."""
+    from torch.distributed.tensor import _decompositions
+    from torch.distributed.tensor._ops import single_dim_strategy
+
     derived: Any = _decompositions.DecompShardingStrategy
     candidates = derived._get_candidate_placements
     fill = single_dim_strategy._fill_single_dim_strategy_placeholders
@@ -91,6 +94,7 @@ def let_instances_hold(descriptor: type) -> None:
 
 def apply() -> None:
     _move_packed_shards()
-    _break_ties_alike()
+    with contextlib.suppress(ImportError, AttributeError):  # a later torch may list them otherwise
+        _break_ties_alike()
     if _NEEDED:
         _gather_contiguously()
