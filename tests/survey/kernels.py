@@ -221,8 +221,8 @@ class Model(nn.Module):
         x = center(running_sum(x, 1), False) + 0.1 * rank_of(x.detach())
         count_(self.counts, x.detach())
         x = ClampInPlace.apply(Scale.apply(softplus(center(x, True)), self.spread))
-        logits = linear(Activate.apply(x, "tanh").flatten(0, 1), self.head.weight, None)
-        return Loss.apply(logits, targets.flatten())
+        logits = linear(Activate.apply(x, "tanh").sum(1), self.head.weight, None)
+        return Loss.apply(logits, targets[:, 0])
 
 
 def batch(rows=4, length=6, classes=10):

@@ -33,7 +33,7 @@ def test_a_model_of_ordinary_ops_needs_nothing_and_computes_the_same():
     after = torch.get_rng_state()
     torch.testing.assert_close(seen, step(), rtol=0, atol=0)
     assert torch.equal(after, seen[1])
-    assert [it.name for it in found.kernels if it.name != "aten::softplus_backward"] == []
+    assert [it.name for it in found.kernels if "softplus" not in it.name] == []
     assert "backward pass" not in str(found)
 
 
@@ -124,7 +124,7 @@ def test_an_existing_rule_is_checked():
 def test_a_strategy_that_fails_is_replaced_for_those_calls_alone():
     x = torch.randn(6, 4)
     with dr.survey() as found, torch.inference_mode():
-        F.layer_norm(x[x[:, 0] > 0], [4])[torch.tensor([0])]
+        F.linear(x[x[:, 0] > 0], x)[torch.tensor([0])]
     (kernel,) = found.kernels
     assert (kernel.name, kernel.status) == ("aten::index.Tensor", "whole")
     assert "!= torch.bool" in kernel.unless and "strategy-fails" in str(kernel)

@@ -34,7 +34,8 @@ def splits_if_right(harness: Harness) -> int | None:
         if harness.first_failure(telling_trials(options)):
             return None
         on_shards = harness.target.op is None or options.rule.is_positional
-        as_run = replace(harness, target=harness.target.as_function())
+        target = harness.target
+        as_run = replace(harness, target=target.as_function() if target.op else target)
         own = _gradients.harness_for(as_run, ()) if on_shards and has_autograd() else None
         if own is not None and own.first_failure(telling_trials(own.options())):
             return None

@@ -36,7 +36,7 @@ _TORCH_NAMESPACES = (
 )
 # These build plain tensors, as in torch.tensor, torch.load and copy.deepcopy.
 _CONSTRUCTORS = re.compile(
-    r"aten::(lift_fresh|set_\.|resize_|_sparse_\w+_tensor|_to_sparse|_nested_)"
+    r"aten::(lift_fresh|detach_$|set_\.|resize_|_sparse_\w+_tensor|_to_sparse|_nested_)"
 )
 _OWN_PACKAGES = ("torch", "dtensor_rules")
 _one_at_a_time = threading.Lock()
@@ -92,8 +92,7 @@ class _Mode(dispatcher.TorchDispatchMode):
         if not isinstance(op, OpOverload):
             return op(*args, **kwargs)
         lacks_strategy = not strategies.has_strategy(op)
-        if lacks_strategy and op.namespace == "aten" and operators.runs_before_subclasses(op):
-            # Under inference_mode a composite gets this far, and DTensor decomposes it too.
+        if lacks_strategy and op.namespace == "aten" and _is_left_composite(op):
             with self:
                 return dispatcher.call_kernel(op, dispatcher.CATCH_ALL, *args, **kwargs)
         if lacks_strategy or op.namespace != "aten" or has_rule_for(op, args, kwargs):
@@ -231,6 +230,13 @@ class Recorder:
             stack.callback(_C.stop_observing_custom_calls, handle)
             stack.enter_context(_Mode(self))
             yield
+
+
+def _is_left_composite(op: OpOverload) -> bool:
+    """Without autograd's keys a composite gets as far as DTensor, which then decomposes it."""
+    if torch.is_inference_mode_enabled():
+        return dispatcher.has_kernel(op, dispatcher.CATCH_ALL)
+    return operators.runs_before_subclasses(op)
 
 
 def _runs_catch_all(op: OpOverload) -> bool:
