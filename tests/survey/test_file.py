@@ -16,6 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import dtensor_rules as dr
 from dtensor_rules.cli import main
+from tests.distributed.support import assert_same, in_form, randn, spread
 from tests.survey.support import function_of, op_of, surveyed
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -158,3 +159,28 @@ def test_whole_alone_takes_any_shapes_and_a_declared_write_lands(mesh, device):
             shards = [distribute_tensor(it, mesh, [Shard(0)]) for it in (x, total)]
             results = [it.full_tensor() for it in (*op(*shards), shards[1])]
             torch.testing.assert_close(results, [*kernel(x, total), total])
+
+
+@pytest.mark.distributed(world_size=2)
+@pytest.mark.parametrize("form", ["eager", "fullgraph"])
+def test_a_class_that_is_kept_whole_has_the_gradients_of_one_process(mesh, form):
+    class Running(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.shape = x.shape
+            return x.flatten().cumsum(0), x.sum()
+
+        @staticmethod
+        def backward(ctx, running, total):
+            return (running.flip(0).cumsum(0).flip(0) + total).view(ctx.shape)
+
+    def loss(x):
+        running, total = Running.apply(x)
+        return running.square().sum() + total
+
+    dr.register(Running, "x[...] -> [...]; whole")
+    x = randn(5, 4).requires_grad_()
+    shards = spread(x, mesh, Shard(0), grad=True)
+    found, expected = in_form(loss, form)(shards), loss(x)
+    assert_same(found, expected)
+    assert_same(torch.autograd.grad(found, shards), torch.autograd.grad(expected, x))
