@@ -17,9 +17,11 @@ from dtensor_rules.sharding.internals import (
     Explanation,
     Rule,
     callee_of,
+    is_registered_on_shards,
     note_rule,
     observe,
     register,
+    register_again,
     rules,
     wrap,
 )
@@ -39,7 +41,8 @@ def takes_dtensors(op: OpOverload) -> bool:
 def runs_autograd_on_shards(op: OpOverload) -> bool:
     """Then the ops that its backward calls need no rule. A rule function may not say so always."""
     rule = rule_of(op)
-    return isinstance(rule, Rule) and callee_of(op).source.for_call((), {}).is_positional
+    positional = isinstance(rule, Rule) and callee_of(op).source.for_call((), {}).is_positional
+    return positional or is_registered_on_shards(op)
 
 
 def on_shards(op: OpOverload) -> Kernel:
@@ -74,9 +77,8 @@ def op_changed(op: OpOverload, has_fake: bool = False) -> None:
     """Drops the plans and the compiled graphs, those on disk too, that knew the op as it was."""
     schema = dispatcher.schema_of(op)
     if rule_of(op) is not None:
-        callee = callee_of(op)
         with contextlib.suppress(RuleError):  # the op may be a catch-all again
-            register(op, callee.source.given, collective=callee.collective)
+            register_again(op.name())
     whole = dispatcher.has_kernel(op, dispatcher.ALL_BACKENDS)
     state = f"{schema} {dispatcher.has_effect(op)} {whole} {has_fake}"
     note_rule(f"the registration of {op.name()}", state)

@@ -28,13 +28,14 @@ class _Registered(OpCallee):
     """C++ asks `needs_shards` ahead of autograd, about calls that need gradients."""
 
     exemption: RuleSource | None = None  # holds the function `unless`
+    always_on_shards = False
 
     def is_exempt(self, args: Args, kwargs: Kwargs) -> bool:
         return self.exemption is not None and bool(self.exemption.ask(args, kwargs))
 
     @hidden_from_dynamo
     def needs_shards(self, args: Args, kwargs: Kwargs) -> bool:
-        return self.source.for_call(args, kwargs).is_positional
+        return self.always_on_shards or self.source.for_call(args, kwargs).is_positional
 
     @functools.cached_property
     def on_shards(self) -> OpOnShards:
@@ -43,13 +44,13 @@ class _Registered(OpCallee):
     @hidden_from_dynamo
     def run_on_shards(self, args: Args, kwargs: Kwargs) -> Any:
         if resolve_op(self.name) is not self.op:
-            register(self.name, self.source.given, collective=self.collective)
+            register_again(self.name)
         return _callees[self.name].on_shards(*args, **kwargs)
 
     def run_redefined(self, args: Args, kwargs: Kwargs | None) -> Any:
         """The rule passes on to an op that was defined again, as happens in a notebook."""
         if resolve_op(self.name) is not self.op:
-            register(self.name, self.source.given, collective=self.collective)
+            register_again(self.name)
         return _callees[self.name](*args, **(kwargs or {}))
 
 
@@ -65,6 +66,7 @@ def register(
     mutates: str | Iterable[str] | None = None,
     fake: Callable[..., Any] | None = None,
     unless: Callable[..., object] | None = None,
+    on_shards: bool = False,
 ) -> None:
     """Gives an op or an ``autograd.Function`` class a sharding rule, in place of any that it had.
 
@@ -80,6 +82,8 @@ def register(
         fake: For a class only, as in ``wrap``.
         unless: For an op that DTensor has a strategy for. It takes arguments as a rule function
             does, and the calls for which it is true stay with that strategy.
+        on_shards: Runs an op's own autograd on the shards, as that of a class always does. Its
+            backward then gets plain tensors, and needs no rules.
 
     Raises:
         RuleError: The rule is malformed or does not fit the op, or the op has a catch-all kernel.
@@ -108,6 +112,7 @@ def register(
             "If the kernel only calls other ops, it needs no rule."
         )
     callee = _Registered(overload, rule, collective)
+    callee.always_on_shards = on_shards
     entry = callee.calls.entry(callee, callee.kernel, overload)
     may_need_shards = callable(rule) or callee.needs_shards((), {})
     if unless is None:
@@ -133,6 +138,19 @@ def _exempt(callee: _Registered, entry: Callable[..., Any], unless: Callable[...
 
     operators.set_dtensor_entry(callee.op, run_or_decline)
     _compile_cache.note_rule(f"the calls that {callee.name} declines", unless)
+
+
+def register_again(name: str) -> None:
+    """For an op that has changed, with all that it was registered with."""
+    old = _callees[name]
+    unless: Any = old.exemption and old.exemption.given
+    options = {"collective": old.collective, "unless": unless, "on_shards": old.always_on_shards}
+    register(name, old.source.given, **options)
+
+
+def is_registered_on_shards(op: Any) -> bool:
+    callee = _callees.get(op.name())
+    return callee is not None and callee.always_on_shards
 
 
 def has_rule_for(op: Any, args: Args, kwargs: Kwargs) -> bool:

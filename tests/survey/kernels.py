@@ -105,7 +105,10 @@ _differentiated(norm, norm_backward)
 _differentiated(linear, _linear_gradients)
 _differentiated(glu, glu_backward)
 _differentiated(running_sum, lambda grad, x, dim: running_sum_backward(grad, dim))
-_differentiated(center, lambda grad, x, over_batch: center(grad, over_batch))
+_differentiated(
+    center,
+    lambda grad, x, over_batch: _numpy(lambda g: g - g.mean(over_batch - 1, keepdims=True), grad),
+)
 
 
 class Softplus(torch.autograd.Function):

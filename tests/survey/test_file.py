@@ -39,6 +39,7 @@ def test_an_inherited_model_runs_on_two_ranks_with_the_file(tmp_path):
     kernels = json.loads(first.stdout)["kernels"]
     whole = {it["name"] for it in kernels if it["status"] != "split"}
     assert len(kernels) == 21
+    assert [it["name"] for it in kernels if it["on_shards"]] == ["inherited::center"]
     if not torch.accelerator.is_available():  # forks then have autograd, and can vary this float
         assert {it["name"]: it["rule"] for it in kernels}["tests.survey.kernels.Attend"][0] == "x"
     assert whole == {"inherited::rank_of", "tests.survey.kernels.Loss", "aten::index.Tensor"}

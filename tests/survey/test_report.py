@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import runpy
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -109,6 +110,18 @@ def test_catch_alls_are_repaired_and_sound_composites_left_alone():
     assert kernels["mul_inside"].repairs and kernels["add_into"].mutates == ["_1"]
     assert "catch-all" in [it.code for it in kernels["mul_inside"].findings]
     assert "autograd-no-redispatch" in str(kernels["mul_raw_forward"])
+
+
+def test_a_backward_that_reads_memory_runs_on_the_shards_and_is_then_known(tmp_path):
+    op = op_of(torch.neg)
+    torch.library.register_autograd(op, lambda ctx, grad: torch.from_numpy(-grad.numpy().copy()))
+    x = torch.randn(6, 4, requires_grad=True)
+    first = surveyed(lambda: op(x).backward(torch.ones(6, 4)))
+    assert first.kernels[0].on_shards and not first.kernels[0].needs_attention
+    first.write(tmp_path / "rules.py")
+    runpy.run_path(str(tmp_path / "rules.py"))
+    assert dr.verify(op, (x,), gradients=True).gradients == ["x"]
+    assert surveyed(lambda: op(x).backward(torch.ones(6, 4))).ok
 
 
 def test_an_existing_rule_is_checked():

@@ -29,7 +29,7 @@ from dtensor_rules.doctor._diagnose import diagnose
 from dtensor_rules.doctor._finding import Finding
 from dtensor_rules.doctor._guard import is_raw_access
 from dtensor_rules.doctor._repair import is_repaired
-from dtensor_rules.sharding.internals import callee_of, rules
+from dtensor_rules.sharding.internals import callee_of, is_registered_on_shards, rules
 
 _PASSED_A_FUNCTION = "It is passed a function or a module, whose kernels are surveyed instead."
 _SHIPPED_CALLS_TRIED = 3  # those rules have tests of their own
@@ -54,11 +54,15 @@ class Examination:
         self._op, self._subject = self.kernel.op, self.kernel.subject
         self._is_aten = self._op is not None and self._op.namespace == "aten"
         self._is_catch_all = self._op is not None and operators.runs_before_subclasses(self._op)
+        self.has_rule = self._subject in rules()
+        self._has_raw_backward = self._op is not None and is_registered_on_shards(self._op)
 
     @property
     def on_shards(self) -> bool:
         """Whether its own autograd will run on the shards."""
-        return self._op is None or self._is_catch_all or is_repaired(self._op)
+        if self._op is None:
+            return True
+        return self._is_catch_all or self._has_raw_backward or is_repaired(self._op)
 
     @property
     def on_cpu(self) -> bool:
@@ -78,6 +82,8 @@ class Examination:
         return report
 
     def unchecked(self, why: str) -> SurveyedKernel:
+        if self.has_rule:
+            return self._with_own_rule(self.blank(), [why])
         rule = RuleChoice(whole_rule(self.recorded, is_tagged_random(self._first, self._op)))
         return replace(
             self.blank(), status="unchecked", rule=rule, basis=[why], repairs=self._is_catch_all
@@ -94,7 +100,7 @@ class Examination:
             return self._with_own_rule(report, ["It is one of the library's own."])
         if self.kernel.name.startswith("aten::as_strided"):
             why = "It addresses a tensor's memory, where a shard has other elements than the whole."
-            return None if self.has_rule() else replace(report, status="none", basis=[why])
+            return None if self.has_rule else replace(report, status="none", basis=[why])
         if op and op not in rules() and strategies.has_strategy(op) and not self.kernel.refusal:
             return replace(report, status="known", basis=["DTensor has a strategy for it."])
         if self._subject in rules():
@@ -152,7 +158,7 @@ class Examination:
     def dtensor_runs_it(self) -> bool:
         if not (self._op and self._is_aten and strategies.may_derive_strategy(self._op)):
             return False
-        if self.kernel.refusal:
+        if self.kernel.refusal or self.has_rule:
             return False
         experiments = Experiments(self._subject, False)
         forms = {call.flags: call for call in sorted(self.recorded, key=_informative_first)[::-1]}
@@ -178,11 +184,8 @@ class Examination:
         samples = (call.sample for call in self.recorded if self._op is None)
         return any(callable(leaf) for it in samples for leaf in tree_leaves((it.args, it.kwargs)))
 
-    def has_rule(self) -> bool:
-        return self._subject in rules()
-
-    def run(self, has_rule: bool) -> SurveyedKernel:
-        if has_rule:
+    def run(self) -> SurveyedKernel:
+        if self.has_rule:
             return self._check_own_rule()
         calls, problems = self._calls(Experiments(self._subject, self.on_shards))
         sample = calls[0].small if calls else self._first
@@ -197,7 +200,10 @@ class Examination:
         ]
         report = self.blank()
         report.findings += findings
-        if "autograd-no-redispatch" in codes:
+        # Its Autograd kernel has passed the call on, so the fault is in its backward.
+        self._has_raw_backward = "autograd-no-redispatch" in codes and self.kernel.reached
+        report.on_shards = self._has_raw_backward
+        if "autograd-no-redispatch" in codes and not self.kernel.reached:
             why = "It takes a DTensor's data pointer before any rule can act. Mend that first."
             return replace(report, status="none", basis=[why])
         is_raw = any(is_raw_access(finding.message) for finding in found)

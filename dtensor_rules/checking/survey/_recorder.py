@@ -26,6 +26,7 @@ from dtensor_rules.sharding.internals import (
     Wrapped,
     callee_of,
     has_rule_for,
+    is_registered_on_shards,
     rules,
 )
 
@@ -244,7 +245,9 @@ def _runs_catch_all(op: OpOverload) -> bool:
 
 
 def _differentiates_on_shards(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
-    """Under a halo, a carry, bounds or indices, the ops that its backward calls need no rule."""
+    """The ops that its backward calls then need no rule."""
+    if is_registered_on_shards(op):
+        return True
     try:
         return op.name() in rules() and callee_of(op).source.for_call(args, kwargs).is_positional
     except RuleError:  # verify reports it

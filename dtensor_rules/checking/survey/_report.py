@@ -26,7 +26,7 @@ _CALLS_SHOWN = 4
 _LABEL_WIDTH = 10
 _TEXT_WIDTH = 88
 # The doctor's findings that a line of the survey's file takes care of.
-MENDED = ("catch-all", "suspected-catch-all", "undeclared-mutation", "undeclared-random")
+_MENDED = ("catch-all", "suspected-catch-all", "undeclared-mutation", "undeclared-random")
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,7 @@ class SurveyedKernel:
     basis: list[str] = field(default_factory=list)
     mutates: list[str] = field(default_factory=list)
     repairs: bool = False
+    on_shards: bool = False
     module: str = ""
     unless: str | None = None  # the source of a function, for `register`
 
@@ -127,7 +128,9 @@ class SurveyedKernel:
 
     def _lines_of(self, finding: Finding) -> list[str]:
         """Only a fault that stays gets its fix in full."""
-        mended = self.is_new and finding.code in MENDED
+        mended = self.is_new and (
+            finding.code in _MENDED or (self.on_shards and finding.code == "autograd-no-redispatch")
+        )
         text = f"{finding.severity} [{finding.code}] {finding.message}"
         lines = wrapped(text + " The survey's file mends this." * mended, _TEXT_WIDTH)
         fix = finding.fix.splitlines() if finding.severity == "error" and not mended else []

@@ -96,7 +96,9 @@ class _Writer:
         options = (
             mutates if origin.qualified_name else [f"unless={kernel.unless}"] * bool(kernel.unless)
         )
-        lines += _call("dr.register", subject, given, *options)
+        lines += _call(
+            "dr.register", subject, given, *options, *["on_shards=True"] * kernel.on_shards
+        )
 
     def import_lines(self, present: str = "") -> list[str]:
         def place(line: str) -> tuple[bool, bool, str]:

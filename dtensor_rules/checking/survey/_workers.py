@@ -73,17 +73,17 @@ def _work(examination: Examination, shipped: str | None, connection: Connection)
     for stream in (1, 2):  # the run has shown what the kernel prints
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     on_experiment.set(lambda: send(_Word.ALIVE))
-    has_rule, modules = examination.has_rule(), set(sys.modules)
+    modules = set(sys.modules)
     try:
         report = examination.with_shipped_rule(shipped) if shipped else None
-        derived = not (shipped or has_rule) and examination.on_cpu and examination.dtensor_runs_it()
+        derived = not shipped and examination.on_cpu and examination.dtensor_runs_it()
         if report is None and not derived:
             send(_Word.TRYING)
             if not _runs_here(examination):
                 send(_Word.UNFIT)
                 return
             send(_Word.ALIVE)
-            report = examination.run(has_rule)
+            report = examination.run()
         loaded = [it for it in list(sys.modules) if it.startswith("torch.") and it not in modules]
         send(_Word.DONE, (report, [*loaded, *imported_by_children]))
     except Exception as error:
@@ -104,11 +104,9 @@ def _failed(examination: Examination, error: BaseException) -> SurveyedKernel:
 
 def _in_caller(examination: Examination) -> SurveyedKernel | None:
     """Each experiment still has a child of its own."""
-    has_rule = examination.has_rule()
     with leaving_no_trace(examination.recorded[0].sample.device):
         try:
-            runs = not has_rule and examination.dtensor_runs_it()
-            return None if runs else examination.run(has_rule)
+            return None if examination.dtensor_runs_it() else examination.run()
         except Exception as error:
             return _failed(examination, error)
 

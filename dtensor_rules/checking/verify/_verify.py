@@ -28,7 +28,13 @@ from dtensor_rules.checking.verify._cures import cure, found_by_search
 from dtensor_rules.checking.verify._default_state import require_zero_default
 from dtensor_rules.checking.verify._random import verify_random
 from dtensor_rules.doctor._repair import is_repaired
-from dtensor_rules.sharding.internals import Collective, Kwargs, RuleLike, rules
+from dtensor_rules.sharding.internals import (
+    Collective,
+    Kwargs,
+    RuleLike,
+    is_registered_on_shards,
+    rules,
+)
 
 _CATCH_ALL = (
     "The op's kernel is a catch-all, which runs before DTensor sees the call. "
@@ -157,7 +163,8 @@ class _Verification:
     def target(self) -> Target:
         target = ruled_target(self.request.subject, self.rule, self.collective)
         # The autograd of a repaired op runs on the shards, as a wrapped function's does.
-        return target.as_function() if target.op and is_repaired(target.op) else target
+        on_shards = target.op and (is_repaired(target.op) or is_registered_on_shards(target.op))
+        return target.as_function() if on_shards else target
 
     def __call__(self) -> _Report:
         target = self.target()
