@@ -192,7 +192,7 @@ def test_a_fork_without_autograd_leaves_gradients_to_the_caller(monkeypatch):
             return grad - grad.mean(0)
 
     caller, args = os.getpid(), (randn(4, 2),)
-    monkeypatch.setattr(_experiments, "_autograd_runs", lambda: False)
+    monkeypatch.setattr(_experiments, "autograd_runs", lambda: False)
     rejects(Centre.apply, args, "x[m n] -> [m n]", "the gradient of x")
     coverage = dr.verify(Centre.apply, args, rule="x[_ n] -> [_ n]")
     assert coverage.gradients == ["x"] and "large values" in coverage.samples
