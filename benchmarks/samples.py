@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import random
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -42,8 +43,14 @@ class Call:
         leaves = [tensor for tensor in self.tensors if tensor.requires_grad]
         if not ends or not leaves:
             return results
-        seeds = [end.detach().cos() if end.layout == torch.strided else end for end in ends]
+        seeds = [_gradient_for(end) if end.layout == torch.strided else end for end in ends]
         return results + _tensors_in(torch.autograd.grad(ends, leaves, seeds, allow_unused=True))
+
+
+def _gradient_for(result: torch.Tensor) -> torch.Tensor:
+    """It does not depend on the result's values, whose rounding differs between the two sides."""
+    pattern = torch.arange(result.numel(), dtype=torch.float32).view(result.shape).cos()
+    return torch.ones_like(result.detach()) * pattern.to(result.dtype)
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
@@ -63,6 +70,7 @@ def float32_infos() -> list[Any]:
 
 def samples_of(info: Any) -> Iterator[Call]:
     torch.manual_seed(0)
+    random.seed(0)
     trains = info.supports_autograd and torch.float32 in info.supported_backward_dtypes("cpu")
     for sample in info.sample_inputs_func(info, "cpu", torch.float32, trains):
         yield Call(info.op, (sample.input, *sample.args), sample.kwargs)
