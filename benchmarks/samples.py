@@ -100,19 +100,6 @@ def aten_calls(sample: Call, wanted: Callable[[Any], bool]) -> list[Call]:
     return recorder.calls
 
 
-class _Collectives(simulation.ThreadMode):
-    def __init__(self, mesh: simulation.SimulatedMesh, gather: simulation.Gather) -> None:
-        super().__init__()
-        self._mesh, self._gather = mesh, gather
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(kind, simulation.WRAPPERS) for kind in types):
-            return NotImplemented
-        if simulation.is_communication(op):
-            return simulation.communicate(op, args, self._mesh, self._gather)
-        return op(*args, **(kwargs or {}))
-
-
 @dataclass(frozen=True)
 class Fault:
     kind: str  # "stops" for want of a strategy, "raises" something else, or "differs"
@@ -129,7 +116,7 @@ def _on_one_rank(
         placement = Shard(dim) if splits else Replicate()
         return distribute_tensor(_copy(tensor), mesh, [placement], src_data_rank=None)
 
-    with _Collectives(mesh, gather).active():
+    with simulation.CollectiveMode(mesh, gather).active():
         values = [value.detach() for value in sample.map(spread).run()]
         return [(it.full_tensor() if isinstance(it, DTensor) else it).clone() for it in values]
 

@@ -163,6 +163,21 @@ class ThreadMode(TorchDispatchMode):
             torch._C._push_on_torch_dispatch_stack(self)
 
 
+class CollectiveMode(ThreadMode):
+    """Answers the collectives of one simulated rank."""
+
+    def __init__(self, mesh: SimulatedMesh, gather: Gather) -> None:
+        super().__init__()
+        self._mesh, self._gather = mesh, gather
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, WRAPPERS) for kind in types):
+            return NotImplemented
+        if is_communication(op):
+            return communicate(op, args, self._mesh, self._gather)
+        return op(*args, **(kwargs or {}))
+
+
 def without_modes() -> contextlib.AbstractContextManager[Any]:
     hidden: contextlib.AbstractContextManager[Any] = _disable_current_modes()
     return hidden

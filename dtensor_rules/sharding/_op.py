@@ -19,11 +19,16 @@ from dtensor_rules.sharding._rule import Rule, RuleLike, parsed
 from dtensor_rules.sharding._signature import Signature
 
 
+def is_declared_random(op: OpOverload | None, signature: Signature) -> bool:
+    """Whether a kernel takes a Generator, or is an op that is tagged as random."""
+    generators = any(p.type_text == "Generator" for p in signature.parameters.values())
+    return generators or (op is not None and torch.Tag.nondeterministic_seeded in op.tags)
+
+
 def require_random_clause(op: OpOverload, signature: Signature, rule: RuleLike | None) -> None:
     """A rule function is trusted to say `random` in the calls that need it."""
-    generators = any(p.type_text == "Generator" for p in signature.parameters.values())
     says_so = callable(rule) or (rule is not None and "random" in parsed(Rule(rule)).clauses)
-    if (generators or torch.Tag.nondeterministic_seeded in op.tags) and not says_so:
+    if is_declared_random(op, signature) and not says_so:
         raise RuleError(
             f"{signature.name} is a random op: equal seeds would repeat values in every shard, and "
             "unequal seeds would make replicas differ. Give it a rule that ends with '; random'."

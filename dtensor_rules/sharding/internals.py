@@ -16,7 +16,7 @@ from dtensor_rules.sharding._layouts import (
 from dtensor_rules.sharding._local import Local
 from dtensor_rules.sharding._module_kernel import ModuleKernel, in_place_of
 from dtensor_rules.sharding._observers import observe, strict
-from dtensor_rules.sharding._op import OpCallee, require_random_clause
+from dtensor_rules.sharding._op import OpCallee, is_declared_random, require_random_clause
 from dtensor_rules.sharding._operands import (
     NOT_IN_LIST,
     Args,
@@ -72,6 +72,7 @@ __all__ = [
     "find",
     "has_rule_for",
     "in_place_of",
+    "is_declared_random",
     "is_registered_on_shards",
     "kernel_and_signature",
     "layout_of",

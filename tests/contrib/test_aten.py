@@ -1,6 +1,5 @@
 """contrib.aten against one process. `python -m benchmarks.gaps` does so on all of OpInfo."""
 
-import contextlib
 import copy
 import importlib
 import subprocess
@@ -11,14 +10,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import Partial
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 import dtensor_rules as dr
-from dtensor_rules import _C
-from dtensor_rules._compat import operators, strategies
+from dtensor_rules._compat import operators
 from dtensor_rules._compat.strategies import has_strategy
-from dtensor_rules.sharding import _compile_cache, _registry
+from tests.contrib.aten_support import (
+    PACKAGE,
+    S0,
+    S1,
+    S2,
+    R,
+    aten,
+    compare,
+    imported,
+    on_two_ranks,
+)
 from tests.distributed.support import (
     assert_same,
     assert_same_on_all_ranks,
@@ -27,44 +35,6 @@ from tests.distributed.support import (
     randn,
     spread,
 )
-
-PACKAGE = "dtensor_rules.contrib.aten"
-aten = torch.ops.aten
-on_two_ranks = pytest.mark.distributed(world_size=2, backend="gloo")
-R, S0, S1, S2 = Replicate(), Shard(0), Shard(1), Shard(2)
-propagator = DTensor._op_dispatcher.sharding_propagator
-
-
-@contextlib.contextmanager
-def imported(*modules):
-    """Takes the rules back afterwards, as other tests in this process need ops without any."""
-    tables = [propagator.op_strategy_funcs, propagator.op_to_schema_info]
-    tables += [_registry._callees, _compile_cache._registered]
-    saved, set_entry, entries = list(map(dict, tables)), operators.set_dtensor_entry, []
-    try:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(strategies, "_published", set(strategies._published))
-            patch.setattr(
-                operators,
-                "set_dtensor_entry",
-                lambda op, it: entries.append(op) or set_entry(op, it),
-            )
-            for module in modules:
-                importlib.import_module(module)
-            yield entries
-    finally:
-        for op in set(entries):
-            holder = torch._library.simple_registry.singleton.find(op.__qualname__)
-            del holder.torch_dispatch_rules._data[DTensor]
-            if op.name() in _registry._callees:
-                _C.hook_op(op.name(), None)
-        for table, before in zip(tables, saved, strict=True):
-            table.clear()
-            table.update(before)
-        for name in [name for name in sys.modules if name.startswith(PACKAGE)]:
-            del sys.modules[name]
-        _clear_sharding_prop_cache()
-        torch.compiler.reset()
 
 
 def test_it_leaves_torchs_strategies_and_earlier_rules_alone():
@@ -101,33 +71,6 @@ def test_the_command_on_a_sample_of_opinfo():
     assert "5  stop" in before
     assert "1  stop" in after and "resize_: " in after and "0  differ" in after
     assert "of which 0 fail" in after
-
-
-def leaves(tensors):
-    return [it.clone().requires_grad_(it.is_floating_point()) for it in tensors]
-
-
-def compare(mesh, function, placed, *sent, form="eager"):
-    """Forward and backward, which together run exactly the collectives `sent` in eager mode."""
-    wholes = leaves(tensor for tensor, _ in placed)
-    parts = [
-        tensor if at is None else spread(tensor, mesh, at, grad=tensor.is_floating_point())
-        for tensor, at in placed
-    ]
-    expected = function(*wholes)
-    trained = [[it for it in each if it.requires_grad] for each in (parts, wholes)]
-    seed = (4 * randn(*expected.shape, dtype=expected.dtype)).round() / 4
-    with collectives(*sent) if form == "eager" else contextlib.nullcontext():
-        found = in_form(function, form)(*parts)
-        if found.requires_grad:
-            (at,) = found.placements
-            gradients = torch.autograd.grad(
-                found, trained[0], spread(seed, mesh, R if at.is_partial() else at)
-            )
-    assert_same(found, expected)
-    if expected.requires_grad:
-        assert_same(gradients, torch.autograd.grad(expected, trained[1], seed))
-    return found
 
 
 def ids(end, *shape):
@@ -481,36 +424,3 @@ class TestWithRules:
     @pytest.mark.parametrize("name", BEYOND_OPINFO)
     def test_rules_that_opinfo_does_not_reach(self, name):
         dr.verify(f"aten::{name}", BEYOND_OPINFO[name](), gradients=False)
-
-
-class TestConvolution:
-    @pytest.fixture(scope="class", autouse=True)
-    def rules(self):
-        with imported(f"{PACKAGE}.convolution"):
-            yield
-
-    @pytest.mark.parametrize(
-        "transposed, groups, bias", [(False, 1, False), (True, 1, True), (True, 2, True)]
-    )
-    def test_every_split_and_its_gradients(self, transposed, groups, bias):
-        weight = randn(4, 6 // groups, 3) if transposed else randn(6, 4 // groups, 3)
-        tensors = randn(3, 4, 7), weight, randn(6) if bias else None
-        settings = [2], [1], [1], transposed, [0], groups
-        dr.verify(aten.convolution.default, (*tensors, *settings), gradients=True)
-
-    @on_two_ranks
-    @pytest.mark.parametrize("form", ["eager", "fullgraph"])
-    @pytest.mark.parametrize("groups", [1, 2])
-    def test_split_channels_send_nothing_in_forward(self, mesh, form, groups):
-        def conv(x, weight, bias):
-            return F.conv2d(x, weight, bias, padding=1, groups=groups)
-
-        placed = [(IMAGES, S1 if groups > 1 else R), (randn(6, 4 // groups, 3, 3), S0)]
-        assert compare(mesh, conv, [*placed, (randn(6), S0)], form=form).placements == (S1,)
-
-    @on_two_ranks
-    def test_a_split_image_is_moved(self, mesh):
-        placed = [(IMAGES, S2), (randn(6, 4, 3, 3), R)]
-        with torch.no_grad():
-            found = F.conv2d(*(spread(it, mesh, at) for it, at in placed), padding=1)
-        assert_same(found, F.conv2d(*(it for it, _ in placed), padding=1))

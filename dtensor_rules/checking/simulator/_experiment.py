@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from dtensor_rules import _C
 from dtensor_rules._compat import simulation
 from dtensor_rules._compat.operators import OpOverload
-from dtensor_rules._compat.simulation import Gather, SimulatedMesh, ThreadMode
+from dtensor_rules._compat.simulation import CollectiveMode, Gather, SimulatedMesh
 from dtensor_rules._schema import resolve_op
 from dtensor_rules.checking.child._experiments import Crashed, Raised, experiment
 from dtensor_rules.checking.oracle._reference import (
@@ -45,12 +45,12 @@ class Failure:
     crashes: bool = False
 
 
-class _RankMode(ThreadMode):
+class _RankMode(CollectiveMode):
     """Answers a rank's collectives, and runs the op under test by the rule under test."""
 
     def __init__(self, target: Target, trial: Trial, mesh: SimulatedMesh, gather: Gather) -> None:
-        super().__init__()
-        self._target, self._trial, self._mesh, self._gather = target, trial, mesh, gather
+        super().__init__(mesh, gather)
+        self._target, self._trial = target, trial
         self.backward_op: OpOverload | None = None
 
     def _kernel(self, *args: Any, **kwargs: Any) -> Any:
@@ -75,11 +75,7 @@ class _RankMode(ThreadMode):
             if op is self._target.op:
                 with self.active():
                     return self.callee()(*args, **(kwargs or {}))
-        if any(issubclass(kind, simulation.WRAPPERS) for kind in types):
-            return NotImplemented
-        if simulation.is_communication(op):
-            return simulation.communicate(op, args, self._mesh, self._gather)
-        return op(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
 
 def _plain_tensors(target: Target, trial: Trial, reference: Reference) -> set[int]:

@@ -8,8 +8,6 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import torch
-
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.checking.child._supervisor import hearing_of_experiments
 from dtensor_rules.checking.infer._draft import Draft, factors_in
@@ -81,11 +79,6 @@ def whole_rule(calls: Sequence[RecordedCall], random: bool) -> str:
         count = sum(result.kind in ("tensor", "tensors") for result in returns)
     results = ", ".join(["[...]"] * count)
     return str(Rule(f"{sample.names[0]}[...] -> {results}; whole{'; random' * random}"))
-
-
-def is_tagged_random(sample: Sample, op: object) -> bool:
-    generators = any(it.type_text == "Generator" for it in sample.signature.parameters.values())
-    return generators or torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def first_line(error: BaseException) -> str:

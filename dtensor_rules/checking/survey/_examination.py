@@ -11,13 +11,11 @@ import torch
 from dtensor_rules._compat import operators, strategies
 from dtensor_rules._compat.tracing import tree_leaves
 from dtensor_rules._errors import RuleViolation
-from dtensor_rules.checking.oracle._sample import Sample
 from dtensor_rules.checking.survey._calls import RecordedCall, RecordedKernel, text_of
 from dtensor_rules.checking.survey._cases import (
     Call,
     Search,
     first_line,
-    is_tagged_random,
     verified,
     whole_rule,
 )
@@ -29,7 +27,12 @@ from dtensor_rules.doctor._diagnose import diagnose
 from dtensor_rules.doctor._finding import Finding
 from dtensor_rules.doctor._guard import is_raw_access
 from dtensor_rules.doctor._repair import is_repaired
-from dtensor_rules.sharding.internals import callee_of, is_registered_on_shards, rules
+from dtensor_rules.sharding.internals import (
+    callee_of,
+    is_declared_random,
+    is_registered_on_shards,
+    rules,
+)
 
 _PASSED_A_FUNCTION = "It is passed a function or a module, whose kernels are surveyed instead."
 _SHIPPED_CALLS_TRIED = 3  # those rules have tests of their own
@@ -54,6 +57,7 @@ class Examination:
         self._op, self._subject = self.kernel.op, self.kernel.subject
         self._is_aten = self._op is not None and self._op.namespace == "aten"
         self._is_catch_all = self._op is not None and operators.runs_before_subclasses(self._op)
+        self._is_random = is_declared_random(self._op, self.kernel.signature)
         self.has_rule = self._subject in rules()
         self._has_raw_backward = self._op is not None and is_registered_on_shards(self._op)
 
@@ -84,26 +88,22 @@ class Examination:
     def unchecked(self, why: str) -> SurveyedKernel:
         if self.has_rule:
             return self._with_own_rule(self.blank(), [why])
-        rule = RuleChoice(whole_rule(self.recorded, is_tagged_random(self._first, self._op)))
+        rule = RuleChoice(whole_rule(self.recorded, self._is_random))
         return replace(
             self.blank(), status="unchecked", rule=rule, basis=[why], repairs=self._is_catch_all
         )
 
-    @property
-    def _first(self) -> Sample:
-        return self.recorded[0].sample
-
     def at_a_glance(self) -> SurveyedKernel | None:
         """The report, if that takes no experiment."""
         report, op = self.blank(), self._op
-        if op is not None and op.namespace == "dtensor_rules" and op in rules():
+        if op is not None and op.namespace == "dtensor_rules" and self.has_rule:
             return self._with_own_rule(report, ["It is one of the library's own."])
         if self.kernel.name.startswith("aten::as_strided"):
             why = "It addresses a tensor's memory, where a shard has other elements than the whole."
             return None if self.has_rule else replace(report, status="none", basis=[why])
-        if op and op not in rules() and strategies.has_strategy(op) and not self.kernel.refusal:
+        if op and not self.has_rule and strategies.has_strategy(op) and not self.kernel.refusal:
             return replace(report, status="known", basis=["DTensor has a strategy for it."])
-        if self._subject in rules():
+        if self.has_rule:
             return None
         if self.has_kernels_inside and self._takes_callable():
             return replace(report, status="open", basis=[_PASSED_A_FUNCTION])
@@ -188,7 +188,7 @@ class Examination:
         if self.has_rule:
             return self._check_own_rule()
         calls, problems = self._calls(Experiments(self._subject, self.on_shards))
-        sample = calls[0].small if calls else self._first
+        sample = calls[0].small if calls else self.recorded[0].sample
         found = [] if self._is_aten else diagnose(self._subject, sample.args, sample.kwargs)
         codes = {finding.code for finding in found}
         # An op that its backward calls is surveyed on its own, if a backward pass has run.
@@ -223,15 +223,15 @@ class Examination:
         writes = frozenset().union(*(call.behaviour.writes for call in calls))
         mutates = frozenset() if self._is_aten else writes - self.kernel.signature.mutated
         experiments = Experiments(self._subject, self.on_shards, mutates)
-        # The rule for an op that has a strategy also gets forms that nothing has been tried on.
         unknown = [name for call in calls for name in unknown_objects(call.sample)]
+        # The rule for an op that has a strategy also gets forms that nothing has been tried on.
         searched = [] if self.kernel.refusal or unknown else calls
         if unknown:
             problems.append(
                 f"{unknown[0]} is an object that no rule function can compare. If every value of "
                 "it allows a split, find that with infer."
             )
-        search = Search(experiments, searched, is_tagged_random(self._first, self._op))
+        search = Search(experiments, searched, self._is_random)
         rule = search.choice(self.recorded)
         repairs = self._op is not None and (self._is_catch_all or bool(mutates))
         report = replace(report, rule=rule, mutates=sorted(mutates), repairs=repairs)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dtensor_rules._compat import dtensor, operators
+from dtensor_rules._compat.dispatcher import pytree
 from dtensor_rules._compat.operators import OpOverload
 from dtensor_rules._errors import ShardingError
 from dtensor_rules.contrib.aten._offer import lacking
@@ -21,7 +21,7 @@ def _on_replicas(
     """For results whose number of dims depends on the device or the data, and for lists of tensors
     that differ in it.
     """
-    tensors = [it for it in tree_leaves((args, kwargs)) if isinstance(it, torch.Tensor)]
+    tensors = [it for it in pytree.tree_leaves((args, kwargs)) if isinstance(it, torch.Tensor)]
     meshes = {it.device_mesh for it in tensors if isinstance(it, DTensor)}
     plain = any(it.ndim and not isinstance(it, DTensor) for it in tensors)
     if len(meshes) > 1 or (plain and not dtensor.allows_plain_tensors()):
@@ -36,9 +36,11 @@ def _on_replicas(
             "Call it on the ranks of the mesh alone."
         )
     with torch.no_grad():
-        args, kwargs = tree_map_only(DTensor, lambda it: it.detach().full_tensor(), (args, kwargs))
+        args, kwargs = pytree.tree_map_only(
+            DTensor, lambda it: it.detach().full_tensor(), (args, kwargs)
+        )
         replicated = [Replicate()] * mesh.ndim
-        return tree_map_only(
+        return pytree.tree_map_only(
             torch.Tensor, lambda it: DTensor.from_local(it, mesh, replicated), op(*args, **kwargs)
         )
 
